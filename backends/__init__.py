@@ -1,0 +1,1 @@
+"""Backends: each folder turns operations into functions for one kind of device."""

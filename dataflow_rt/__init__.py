@@ -1,0 +1,42 @@
+"""An inference runtime that runs ONNX, TFLite and circle models as Dask task graphs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dataflow_rt.errors import Error, ExecutionError, InputError, ModelError
+
+if TYPE_CHECKING:
+    from dataflow_rt.frontends.loading import load
+    from dataflow_rt.ir.builder import GraphBuilder
+    from dataflow_rt.ir.graph import Graph
+    from dataflow_rt.runtime.compiler import compile
+    from dataflow_rt.runtime.model import CompiledModel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompiledModel",
+    "Error",
+    "ExecutionError",
+    "Graph",
+    "GraphBuilder",
+    "InputError",
+    "ModelError",
+    "compile",
+    "load",
+]
+
+# Imported on first use, so that `import dataflow_rt` and `--help` stay quick.
+_HOME_OF = {
+    "CompiledModel": "runtime.model",
+    "Graph": "ir.graph",
+    "GraphBuilder": "ir.builder",
+    "compile": "runtime.compiler",
+    "load": "frontends.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)

@@ -1,0 +1,17 @@
+"""The kinds of `Error`, by who can mend them."""
+
+from dataflow_rt.scheduler.errors import Error
+
+__all__ = ["Error", "ExecutionError", "InputError", "ModelError"]
+
+
+class ModelError(Error):
+    """The model is damaged, invalid or unsupported."""
+
+
+class InputError(Error):
+    """The caller's inputs do not fit the model."""
+
+
+class ExecutionError(Error):
+    """An operation failed on the data that it was given."""

@@ -1,0 +1,1 @@
+"""Frontends translate model files into operand graphs."""

@@ -1,0 +1,1 @@
+"""The operand graph: symbolic dimensions, tensor types, operations, and a builder."""

@@ -1,0 +1,24 @@
+"""The plain reference: runs a graph as written, with no passes, plan or tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from dataflow_rt.ir.graph import Graph, Operand
+from dataflow_rt.ir.types import Array
+from dataflow_rt.ops.registry import run_operation
+
+
+def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs, given the inputs in the graph's order."""
+    values: dict[Operand | None, Array] = {operand: operand.type.value for operand in graph.constants()}
+    values[None] = None
+    values.update(zip(graph.inputs, inputs, strict=True))
+    for operation in graph.operations:
+        bodies = {name: partial(interpret, body) for name, body in operation.subgraphs.items()}
+        results = run_operation(operation, np, [values[operand] for operand in operation.inputs], bodies)
+        values.update(zip(operation.outputs, results, strict=True))
+    return [values[operand] for operand in graph.outputs]

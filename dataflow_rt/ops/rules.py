@@ -1,0 +1,57 @@
+"""Rules that many operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
+from typing import TypeAlias
+
+import numpy as np
+
+from dataflow_rt.ir.dims import Shape, broadcast_dims
+from dataflow_rt.ir.types import TensorType
+
+# For each input, the axis that carries the batch, or None.
+BatchAxes: TypeAlias = Sequence[int | None]
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    columns = zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+    return tuple(reduce(broadcast_dims, column) for column in columns)[::-1]
+
+
+def same_shape(x: TensorType, *_: TensorType | None) -> Shape:
+    return x.shape
+
+
+def broadcast_shape(*inputs: TensorType | None) -> Shape:
+    return broadcast_shapes(*(x.shape for x in inputs if x is not None))
+
+
+def common_dtype(*inputs: TensorType | None) -> np.dtype | None:
+    dtypes = {x.dtype for x in inputs if x is not None and x.dtype is not None}
+    if len(dtypes) > 1:
+        raise ValueError("its inputs must have one type")
+    return next(iter(dtypes), None)
+
+
+def any_axis(axes: BatchAxes, *_: TensorType | None) -> bool:
+    """Row rule of an operator that never combines elements along an axis that survives."""
+    return True
+
+
+def leading_axis(axes: BatchAxes, *_: TensorType | None) -> bool:
+    """Row rule of an operator whose first input is a batch, and whose others are parameters."""
+    return axes[0] == 0 and all(axis is None for axis in axes[1:])
+
+
+def across_axis(axes: BatchAxes, x: TensorType, *_: TensorType | None, axis: int) -> bool:
+    """Row rule of an operator that works along `axis` of its first input, the others being parameters."""
+    return axes[0] not in (None, normalize_axis(axis, x.rank)) and all(other is None for other in axes[1:])

@@ -1,0 +1,1 @@
+"""Lifetimes, memory plans, task graphs and executors. Nothing here knows of neural networks."""
