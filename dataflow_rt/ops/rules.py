@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dataflow_rt.ir.dims import Shape, broadcast_dims
+from dataflow_rt.ir.dims import Shape, broadcast_dims, differ
 from dataflow_rt.ir.types import TensorType
 
 # For each input, the axis that carries the batch, or None.
@@ -55,3 +55,41 @@ def leading_axis(axes: BatchAxes, *_: TensorType | None) -> bool:
 def across_axis(axes: BatchAxes, x: TensorType, *_: TensorType | None, axis: int) -> bool:
     """Row rule of an operator that works along `axis` of its first input, the others being parameters."""
     return axes[0] not in (None, normalize_axis(axis, x.rank)) and all(other is None for other in axes[1:])
+
+
+def require_shape(name: str, x: TensorType | None, expected: Shape) -> None:
+    """Refuse an input that is present and provably has another shape. Arrays are taken too."""
+    if x is not None and (len(x.shape) != len(expected) or any(map(differ, x.shape, expected))):
+        raise ValueError(f"{name} must have shape {expected}, and has {x.shape}")
+
+
+def require_rank(name: str, x: TensorType, *ranks: int) -> None:
+    if len(x.shape) not in ranks:
+        raise ValueError(f"{name} must have rank {' or '.join(map(str, ranks))}, and has shape {x.shape}")
+
+
+def require_broadcast(name: str, x: TensorType | None, target: Shape) -> None:
+    """Refuse an input that is present and provably cannot be stretched to `target`."""
+    if x is None:
+        return
+    pairs = zip(reversed(x.shape), reversed(target), strict=False)
+    if len(x.shape) > len(target) or any(differ(dim, 1) and differ(dim, size) for dim, size in pairs):
+        raise ValueError(f"{name} must broadcast to {target}, and has shape {x.shape}")
+
+
+def require_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, and is {value!r}")
+
+
+def rows_line_up(axes: BatchAxes, inputs: Sequence[TensorType | None], from_end: int) -> bool:
+    """Whether inputs that broadcast together either carry the same rows at axis `-from_end`, or repeat there."""
+    sizes = set()
+    for axis, x in zip(axes, inputs, strict=False):
+        if x is None:
+            continue
+        if axis is not None and x.rank - axis == from_end:
+            sizes.add(x.shape[axis])
+        elif axis is not None or (x.rank >= from_end and x.shape[-from_end] != 1):
+            return False
+    return len(sizes) == 1

@@ -1,0 +1,126 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from dataflow_rt.ir.dims import Dim, Shape, differ
+from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.rules import (
+    BatchAxes,
+    broadcast_shapes,
+    common_dtype,
+    require_broadcast,
+    require_rank,
+    rows_line_up,
+)
+from dataflow_rt.ops.working import widen
+
+
+def matrix_product(xp: Namespace, a: Array, b: Array) -> Array:
+    """`matmul`, with a stack of matrices times one matrix done as a single product."""
+    if a.ndim > 2 and b.ndim == 2:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return xp.matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    return xp.matmul(a, b)
+
+
+def exact_float(largest_sum: int) -> np.dtype | None:
+    """The narrowest float type that holds every integer up to a size, so that BLAS can sum them."""
+    return np.dtype(np.float32) if largest_sum <= 2**24 else np.dtype(float) if largest_sum <= 2**53 else None
+
+
+def magnitude(x: Array) -> int:
+    return max(int(x.max()), -int(x.min())) if x.size else 0
+
+
+def _product(xp: Namespace, a: Array, b: Array) -> Array:
+    """The product, in a type at least as wide as the operands'."""
+    if a.dtype.kind not in "iu":
+        return matrix_product(xp, widen(a), widen(b))
+    exact = exact_float(magnitude(a) * magnitude(b) * a.shape[-1])
+    if exact is None:
+        return matrix_product(xp, a, b)
+    return matrix_product(xp, a.astype(exact), b.astype(exact)).astype(np.int64)
+
+
+def _check_depth(a: Dim, b: Dim) -> None:
+    if differ(a, b):
+        raise ValueError(f"the first matrix has {a} columns, and the second has {b} rows")
+
+
+def matmul_shape(a: TensorType, b: TensorType) -> Shape:
+    if not a.shape or not b.shape:
+        raise ValueError("it cannot multiply scalars")
+    is_vector = len(b.shape) == 1
+    _check_depth(a.shape[-1], b.shape[0 if is_vector else -2])
+    return broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + (() if is_vector else b.shape[-1:])
+
+
+def matmul_rows(axes: BatchAxes, a: TensorType, b: TensorType) -> bool:
+    if axes[0] == a.rank - 1 or axes[1] == max(b.rank - 2, 0):
+        return False
+    positions = [x.rank - axis for axis, x in zip(axes, (a, b), strict=True) if axis is not None]
+    if positions and min(positions) > 2:
+        return rows_line_up(axes, (a, b), positions[0])
+    return len(positions) == 1
+
+
+def matmul_flops(a: TensorType, *_: TensorType | None) -> Dim:
+    return 2 * a.shape[-1]
+
+
+@operator("MatMul", shape=matmul_shape, dtype=common_dtype, rows=matmul_rows, flops=matmul_flops)
+def matmul(xp: Namespace, a: Array, b: Array) -> Array:
+    matmul_shape(a, b)
+    return _product(xp, a, b).astype(a.dtype, copy=False)
+
+
+def _gemm_shape(
+    a: TensorType, b: TensorType, c: TensorType | None = None, *, transA: int, transB: int
+) -> Shape:
+    require_rank("A", a, 2)
+    require_rank("B", b, 2)
+    rows, columns_of_a = a.shape[::-1] if transA else a.shape
+    rows_of_b, columns = b.shape[::-1] if transB else b.shape
+    _check_depth(columns_of_a, rows_of_b)
+    require_broadcast("C", c, (rows, columns))
+    return rows, columns
+
+
+def _gemm_rows(
+    axes: BatchAxes, a: TensorType, b: TensorType, c: TensorType | None = None, *, transA: int, transB: int
+) -> bool:
+    if axes[0] != (1 if transA else 0) or axes[1] is not None:
+        return False
+    product = TensorType(a.dtype, _gemm_shape(a, b, c, transA=transA, transB=transB))
+    return rows_line_up((0, *axes[2:]), (product, c), 2)
+
+
+def _gemm_flops(a: TensorType, *_: TensorType | None, transA: int) -> Dim:
+    return 2 * a.shape[0 if transA else 1]
+
+
+@operator("Gemm", shape=_gemm_shape, dtype=common_dtype, rows=_gemm_rows, flops=_gemm_flops)
+def gemm(
+    xp: Namespace,
+    a: Array,
+    b: Array,
+    c: Array = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    _gemm_shape(a, b, c, transA=transA, transB=transB)
+    y = _product(xp, a.T if transA else a, b.T if transB else b)
+    if alpha != 1:
+        y = y * alpha
+    if c is not None and beta != 0:
+        c = c.astype(y.dtype, copy=False)
+        y = y + (c if beta == 1 else c * beta)
+    return y.astype(a.dtype, copy=False)

@@ -1,0 +1,214 @@
+"""Pooling. Maxima and sums over a box are separable, so each spatial axis is reduced in turn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from dataflow_rt.ir.dims import Dim, Shape, product
+from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.rules import BatchAxes, leading_axis, require_choice
+from dataflow_rt.ops.windows import Window, pad_for, patches, resolve_window, spatial_sizes
+from dataflow_rt.ops.working import CACHED_BLOCK, blocks, widen
+
+# From this many taps along an axis, one reduction over whole windows beats a pass for each tap.
+_LONG_KERNEL = 32
+
+
+def _window(
+    x: TensorType,
+    auto_pad: str,
+    ceil_mode: int,
+    dilations: Sequence[int] | None,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+) -> Window:
+    return resolve_window(
+        spatial_sizes(x.shape),
+        kernel_shape or (),
+        auto_pad=auto_pad,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        ceil_mode=ceil_mode,
+    )
+
+
+def _pool_shapes(
+    x: TensorType,
+    *,
+    auto_pad: str,
+    ceil_mode: int,
+    dilations: Sequence[int] | None,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    storage_order: int | None = None,
+) -> list[Shape]:
+    shape = x.shape[:2] + _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides).output
+    if storage_order is None:
+        return [shape]
+    require_choice("storage_order", storage_order, 0, 1)
+    return [shape, shape]
+
+
+def _pool_flops(x: TensorType, *, kernel_shape: Sequence[int]) -> int:
+    return math.prod(kernel_shape)
+
+
+def _reduce_windows(xp: Namespace, x: Array, window: Window, fill: float, reduction: str) -> Array:
+    """The "max" or "sum" of each window."""
+    y = xp.empty(x.shape[:2] + window.output, x.dtype)
+    if not y.size:
+        return y
+    combine: Callable[..., Array] = xp.maximum if reduction == "max" else xp.add
+    planes = x.reshape(math.prod(x.shape[:2]), *x.shape[2:])
+    pooled = y.reshape(len(planes), *window.output)
+    for block in blocks(xp, len(planes), planes[0].size, 2 * CACHED_BLOCK):
+        part = pad_for(xp, planes[block], window, fill)
+        if max(window.kernel) >= _LONG_KERNEL:
+            part = getattr(patches(xp, part, window), reduction)(axis=tuple(range(1, part.ndim)))
+        else:
+            for axis in range(len(window.kernel)):
+                part = reduce(
+                    combine, (part[(slice(None),) * (axis + 1) + (tap,)] for tap in window.tap_slices(axis))
+                )
+        pooled[block] = part
+    return y
+
+
+def _indices_of_maxima(xp: Namespace, x: Array, maxima: Array, window: Window, storage_order: int) -> Array:
+    """Where each window's first maximum lies in the flattened input."""
+    plane = math.prod(x.shape[2:])
+    positions = xp.arange(plane, dtype=np.int64).reshape(x.shape[2:], order="F" if storage_order else "C")
+    positions, padded = pad_for(xp, positions, window, -1), pad_for(xp, x, window)
+    indices = xp.zeros(maxima.shape, np.int64)
+    for tap in reversed(list(window.taps())):
+        values = padded[(..., *tap)]
+        found = ((values == maxima) | (values != values)) & (positions[tap] >= 0)
+        indices = xp.where(found, positions[tap], indices)
+    starts = xp.arange(math.prod(x.shape[:2]), dtype=np.int64) * plane
+    return indices + starts.reshape(x.shape[:2] + (1,) * len(window.kernel))
+
+
+def _max_pool_rows(axes: BatchAxes, x: TensorType, *, output_count: int) -> bool:
+    # Indices count from the start of the whole batch.
+    return axes[0] == 0 and output_count == 1
+
+
+@operator(
+    "MaxPool",
+    shape=_pool_shapes,
+    dtype=lambda x: [x.dtype, np.int64],
+    rows=_max_pool_rows,
+    flops=_pool_flops,
+)
+def max_pool(
+    xp: Namespace,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    storage_order: int = 0,
+    strides: Sequence[int] | None = None,
+    output_count: int = 1,
+) -> Array:
+    window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
+    values, lowest = (x, np.iinfo(x.dtype).min) if x.dtype.kind in "iu" else (widen(x), -math.inf)
+    maxima = _reduce_windows(xp, values, window, lowest, "max")
+    y = maxima.astype(x.dtype, copy=False)
+    return y if output_count == 1 else (y, _indices_of_maxima(xp, values, maxima, window, storage_order))
+
+
+def _window_counts(window: Window, spatial: Sequence[int], count_include_pad: int) -> np.ndarray:
+    """How many elements each window averages. What `ceil_mode` adds past the padding never counts."""
+    counts = np.ones((), np.int64)
+    for axis, size in enumerate(spatial):
+        before, after = window.pads_before[axis], window.pads_after[axis]
+        low, high = (0, before + size + after) if count_include_pad else (before, before + size)
+        starts = np.arange(window.output[axis]) * window.strides[axis]
+        first, end = (
+            np.clip(-((starts - edge) // window.dilations[axis]), 0, window.kernel[axis])
+            for edge in (low, high)
+        )
+        counts = np.multiply.outer(counts, end - first)
+    return np.maximum(counts, 1)
+
+
+@operator("AveragePool", shape=_pool_shapes, rows=leading_axis, flops=_pool_flops)
+def average_pool(
+    xp: Namespace,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
+    y = _reduce_windows(xp, widen(x), window, 0, "sum")
+    y /= xp.asarray(_window_counts(window, x.shape[2:], count_include_pad), y.dtype)
+    return y.astype(x.dtype, copy=False)
+
+
+@operator("LpPool", shape=_pool_shapes, rows=leading_axis, flops=_pool_flops)
+def lp_pool(
+    xp: Namespace,
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    p: int = 2,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Array:
+    window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
+    sums = _reduce_windows(xp, xp.abs(widen(x)) ** p, window, 0, "sum")
+    return (sums ** (1 / p)).astype(x.dtype, copy=False)
+
+
+def _global_shape(x: TensorType) -> Shape:
+    if len(x.shape) < 2:
+        raise ValueError(f"the input must have a batch and channels, and has shape {x.shape}")
+    return x.shape[:2] + (1,) * (len(x.shape) - 2)
+
+
+def _global_flops(x: TensorType) -> Dim:
+    return product(x.shape[2:])
+
+
+def _planes(x: Array) -> Array:
+    return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+@operator("GlobalAveragePool", shape=_global_shape, rows=leading_axis, flops=_global_flops)
+def global_average_pool(xp: Namespace, x: Array) -> Array:
+    shape, planes = _global_shape(x), _planes(x)
+    # A product with ones is quick in either memory order, and on short planes.
+    sums = xp.matmul(planes, xp.ones(planes.shape[2], planes.dtype))
+    return (sums / planes.shape[2]).reshape(shape).astype(x.dtype, copy=False)
+
+
+@operator("GlobalMaxPool", shape=_global_shape, rows=leading_axis, flops=_global_flops)
+def global_max_pool(xp: Namespace, x: Array) -> Array:
+    shape = _global_shape(x)
+    return _planes(x).max(axis=2).reshape(shape).astype(x.dtype, copy=False)
+
+
+@operator("GlobalLpPool", shape=_global_shape, rows=leading_axis, flops=_global_flops)
+def global_lp_pool(xp: Namespace, x: Array, *, p: int = 2) -> Array:
+    shape = _global_shape(x)
+    return ((xp.abs(_planes(x)) ** p).sum(axis=2) ** (1 / p)).reshape(shape).astype(x.dtype, copy=False)

@@ -1,0 +1,51 @@
+"""Softmax and its relatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dataflow_rt.ir.dims import Shape
+from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.rules import across_axis, normalize_axis
+from dataflow_rt.ops.working import around_axis, map_blocks, widen
+
+
+def _shape(x: TensorType, *, axis: int) -> Shape:
+    normalize_axis(axis, x.rank)
+    return x.shape
+
+
+def _along(xp: Namespace, function: Callable[[Array], Array], x: Array, axis: int) -> Array:
+    """Apply a function that works along axis 1 of three."""
+    lines = around_axis(x, normalize_axis(axis, x.ndim))
+    return map_blocks(xp, lambda block: function(widen(block)), x.dtype, lines).reshape(x.shape)
+
+
+@operator("Softmax", shape=_shape, rows=across_axis, flops=lambda x: 16)
+def softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
+    def normalized(block: Array) -> Array:
+        y = block - block.max(axis=1, keepdims=True)
+        xp.exp(y, out=y)
+        y /= y.sum(axis=1, keepdims=True)
+        return y
+
+    return _along(xp, normalized, x, axis)
+
+
+@operator("LogSoftmax", shape=_shape, rows=across_axis, flops=lambda x: 16)
+def log_softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
+    def normalized(block: Array) -> Array:
+        y = block - block.max(axis=1, keepdims=True)
+        y -= xp.log(xp.exp(y).sum(axis=1, keepdims=True))
+        return y
+
+    return _along(xp, normalized, x, axis)
+
+
+@operator("Hardmax", shape=_shape, rows=across_axis)
+def hardmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
+    def first_maximum(block: Array) -> Array:
+        return block.argmax(axis=1)[:, None] == xp.arange(block.shape[1])[:, None]
+
+    return _along(xp, first_maximum, x, axis)
