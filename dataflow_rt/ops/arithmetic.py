@@ -1,0 +1,128 @@
+"""Arithmetic on broadcast operands."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from dataflow_rt.ir.dims import Dim, dim_max, dim_min, exact_quotient
+from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import float_dtype, is_integer, number_dtype, widened
+from dataflow_rt.ops.pointwise import elementwise, on_dims
+from dataflow_rt.ops.registry import Namespace
+
+
+@elementwise("Add", number_dtype, symbolic=True)
+def add(xp: Namespace, a: Array, b: Array) -> Array:
+    return xp.add(a, b)
+
+
+@elementwise("Sub", number_dtype, symbolic=True)
+def subtract(xp: Namespace, a: Array, b: Array) -> Array:
+    return xp.subtract(a, b)
+
+
+@elementwise("Mul", number_dtype, symbolic=True)
+def multiply(xp: Namespace, a: Array, b: Array) -> Array:
+    return xp.multiply(a, b)
+
+
+@elementwise("Neg", number_dtype, symbolic=True)
+def negative(xp: Namespace, x: Array) -> Array:
+    return xp.negative(x)
+
+
+def _truncated_quotient(a: Dim, b: Dim) -> Dim:
+    if (quotient := exact_quotient(a, b)) is not None:
+        return quotient
+    if b < 0:
+        a, b = -a, -b
+    return dim_max(a, 0) // b - dim_max(-a, 0) // b
+
+
+def _check_divisor(a: Array, b: Array) -> None:
+    if a.size and not b.all():
+        raise ZeroDivisionError("an integer is divided by zero")
+
+
+@elementwise("Div", number_dtype, symbolic=on_dims(_truncated_quotient))
+def divide(xp: Namespace, a: Array, b: Array) -> Array:
+    if not is_integer(a.dtype):
+        return xp.divide(a, b)
+    _check_divisor(a, b)
+    if a.size == 0 or b.size == 0 or (a.min() >= 0 and b.min() > 0):
+        return xp.floor_divide(a, b)
+    return xp.floor_divide(a - xp.fmod(a, b), b)
+
+
+def _remainder_contents(a: TensorType, b: TensorType, *, fmod: int) -> Array:
+    def remainder(x: Dim, y: Dim) -> Dim:
+        return x - _truncated_quotient(x, y) * y if fmod else x % y
+
+    return on_dims(remainder)(a, b)
+
+
+@elementwise("Mod", number_dtype, symbolic=_remainder_contents)
+@widened
+def modulo(xp: Namespace, a: Array, b: Array, *, fmod: int = 0) -> Array:
+    if is_integer(a.dtype):
+        _check_divisor(a, b)
+    return xp.fmod(a, b) if fmod else xp.remainder(a, b)
+
+
+def _power_dtype(x: TensorType, exponent: TensorType) -> np.dtype | None:
+    number_dtype(exponent)
+    return number_dtype(x)
+
+
+@elementwise("Pow", _power_dtype)
+@widened
+def power(xp: Namespace, x: Array, exponent: Array) -> Array:
+    # Squares and cubes are most of the powers in models, and the general routine is far slower.
+    if xp is np and exponent.size == 1 and exponent.ndim <= x.ndim and exponent.item() in (2, 3):
+        return x * x if exponent.item() == 2 else x * x * x
+    if not is_integer(x.dtype):
+        return xp.power(x, exponent.astype(x.dtype, copy=False))
+    if not is_integer(exponent.dtype):
+        return xp.power(x.astype(np.float64), exponent)
+    # A negative power truncates to 0, unless the base is 1 or -1.
+    negative = exponent < 0
+    result = xp.power(x, xp.where(negative, exponent & 1, exponent).astype(x.dtype))
+    return result * ~(negative & (xp.abs(x) != 1))
+
+
+@elementwise("Min", number_dtype, symbolic=on_dims(dim_min))
+def minimum(xp: Namespace, first: Array, *rest: Array) -> Array:
+    return reduce(xp.minimum, rest, first)
+
+
+@elementwise("Max", number_dtype, symbolic=on_dims(dim_max))
+def maximum(xp: Namespace, first: Array, *rest: Array) -> Array:
+    return reduce(xp.maximum, rest, first)
+
+
+@elementwise("Sum", number_dtype)
+@widened
+def total(xp: Namespace, first: Array, *rest: Array) -> Array:
+    return reduce(xp.add, rest, first)
+
+
+@elementwise("Mean", float_dtype)
+@widened
+def mean(xp: Namespace, first: Array, *rest: Array) -> Array:
+    return reduce(xp.add, rest, first) / (1 + len(rest))
+
+
+def _absolute_contents(x: TensorType) -> Array:
+    return on_dims(lambda dim, _: dim_max(dim, -dim))(x, x)
+
+
+@elementwise("Abs", number_dtype, symbolic=_absolute_contents)
+def absolute(xp: Namespace, x: Array) -> Array:
+    return xp.abs(x)
+
+
+@elementwise("Sign", number_dtype)
+def sign(xp: Namespace, x: Array) -> Array:
+    return xp.sign(x)
