@@ -41,7 +41,10 @@ def _call_whisper_encoder(module: Any, inputs: Tensors) -> Tensors:
 
 
 def _call_whisper_decoder(module: Any, inputs: Tensors) -> Tensors:
-    return {"logits": module.proj_out(module.model.decoder(**inputs, use_cache=False).last_hidden_state)}
+    # With no mask, transformers looks for packed sequences with an operator that TorchScript cannot export.
+    mask = torch.ones_like(inputs["input_ids"])
+    hidden = module.model.decoder(**inputs, attention_mask=mask, use_cache=False).last_hidden_state
+    return {"logits": module.proj_out(hidden)}
 
 
 def _transformer(class_name: str, repository: str, random_weights: bool, **settings: Any) -> nn.Module:
