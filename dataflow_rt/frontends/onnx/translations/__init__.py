@@ -1,0 +1,1 @@
+"""Functions that restate a node in our operators: older meanings, subgraphs, and other vendors' operators."""
