@@ -8,7 +8,7 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Dim, dim_max, dim_min, exact_quotient
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import float_dtype, is_integer, number_dtype, widened
+from dataflow_rt.ops.elements import float_dtype, is_integer, number_dtype, promoting
 from dataflow_rt.ops.pointwise import elementwise, on_dims
 from dataflow_rt.ops.registry import Namespace
 
@@ -64,7 +64,7 @@ def _remainder_contents(a: TensorType, b: TensorType, *, fmod: int) -> Array:
 
 
 @elementwise("Mod", number_dtype, symbolic=_remainder_contents)
-@widened
+@promoting
 def modulo(xp: Namespace, a: Array, b: Array, *, fmod: int = 0) -> Array:
     if is_integer(a.dtype):
         _check_divisor(a, b)
@@ -77,7 +77,7 @@ def _power_dtype(x: TensorType, exponent: TensorType) -> np.dtype | None:
 
 
 @elementwise("Pow", _power_dtype)
-@widened
+@promoting
 def power(xp: Namespace, x: Array, exponent: Array) -> Array:
     # Squares and cubes are most of the powers in models, and the general routine is far slower.
     if xp is np and exponent.size == 1 and exponent.ndim <= x.ndim and exponent.item() in (2, 3):
@@ -103,13 +103,13 @@ def maximum(xp: Namespace, first: Array, *rest: Array) -> Array:
 
 
 @elementwise("Sum", number_dtype)
-@widened
+@promoting
 def total(xp: Namespace, first: Array, *rest: Array) -> Array:
     return reduce(xp.add, rest, first)
 
 
 @elementwise("Mean", float_dtype)
-@widened
+@promoting
 def mean(xp: Namespace, first: Array, *rest: Array) -> Array:
     return reduce(xp.add, rest, first) / (1 + len(rest))
 

@@ -9,17 +9,16 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Undecided
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import is_float, is_integer, widen
-from dataflow_rt.ops.parameters import check_choice
+from dataflow_rt.ops.elements import is_float, is_integer, promote
 from dataflow_rt.ops.pointwise import elementwise
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import BatchAxes, same_shape
+from dataflow_rt.ops.rules import BatchAxes, require_choice, same_shape
 
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 def _cast_dtype(x: TensorType, *, to: np.dtype, round_mode: str) -> np.dtype:
-    check_choice("round_mode", round_mode, ("up", "down", "nearest"))
+    require_choice("round_mode", round_mode, "up", "down", "nearest")
     return to
 
 
@@ -40,12 +39,12 @@ def cast(xp: Namespace, x: Array, *, to: np.dtype, saturate: int = 1, round_mode
         # ml_dtypes converts its small types to NumPy's, but not all of them to each other.
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if to.hasobject:
-        return widen(x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
+        return promote(x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
     if to == _POWER_OF_TWO:
         return _to_power_of_two(xp, x, saturate, round_mode)
     if to.itemsize == 1 and is_float(to) and saturate:
         largest = float(ml_dtypes.finfo(to).max)
-        x = xp.asarray(xp.clip(widen(x), -largest, largest))
+        x = xp.asarray(xp.clip(promote(x), -largest, largest))
     elif _is_extension(to) and not is_float(to):
         x = x.astype(np.int64)
     return x.astype(to, copy=False)

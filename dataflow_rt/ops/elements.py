@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.registry import Namespace, Rule
 from dataflow_rt.ops.rules import common_dtype
+from dataflow_rt.ops.working import CACHED_BLOCK, map_blocks
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -26,22 +27,35 @@ def is_number(dtype: np.dtype) -> bool:
     return dtype.kind not in "bO"
 
 
-def working_dtype(dtype: np.dtype) -> np.dtype:
+def promoted_dtype(dtype: np.dtype) -> np.dtype:
     """float32 for the narrower floats, whose own arithmetic is slow and rounds at every step."""
     return np.dtype(np.float32) if dtype.itemsize < 4 and is_float(dtype) else dtype
 
 
-def widen(x: Array) -> Array:
-    return x.astype(working_dtype(x.dtype), copy=False)
+def promote(x: Array) -> Array:
+    return x.astype(promoted_dtype(x.dtype), copy=False)
 
 
-def widened(compute: Callable[..., Array]) -> Callable[..., Array]:
-    """Run `compute` in the working types, and round once, to the type of its first input."""
+def promoting(compute: Callable[..., Array]) -> Callable[..., Array]:
+    """Run `compute` on promoted inputs, and round once, to the type of its first input."""
 
     @wraps(compute)
     def run(xp: Namespace, *inputs: Array, **attributes: Any) -> Array:
-        result = compute(xp, *(None if x is None else widen(x) for x in inputs), **attributes)
+        result = compute(xp, *(None if x is None else promote(x) for x in inputs), **attributes)
         return xp.asarray(result).astype(inputs[0].dtype, copy=False)
+
+    return run
+
+
+def in_blocks(compute: Callable[..., Array]) -> Callable[..., Array]:
+    """`promoting` for a function of one number with several steps, whose temporaries stay in the cache."""
+    whole = promoting(compute)
+
+    @wraps(compute)
+    def run(xp: Namespace, x: Array, **attributes: Any) -> Array:
+        if x.size <= CACHED_BLOCK or xp is not np:
+            return whole(xp, x, **attributes)
+        return map_blocks(xp, partial(whole, xp, **attributes), x.dtype, x.ravel()).reshape(x.shape)
 
     return run
 

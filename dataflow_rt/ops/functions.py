@@ -7,7 +7,7 @@ from importlib import import_module
 import numpy as np
 
 from dataflow_rt.ir.types import Array
-from dataflow_rt.ops.elements import float_dtype, number_dtype, widened
+from dataflow_rt.ops.elements import float_dtype, number_dtype, promoting
 from dataflow_rt.ops.pointwise import elementwise
 from dataflow_rt.ops.registry import Namespace
 
@@ -37,7 +37,7 @@ _NUMPY_NAMES = {
 
 def _define(name: str, numpy_name: str) -> None:
     @elementwise(name, float_dtype)
-    @widened
+    @promoting
     def compute(xp: Namespace, x: Array) -> Array:
         return getattr(xp, numpy_name)(x)
 
@@ -52,12 +52,12 @@ def special(xp: Namespace) -> Namespace:
 
 
 @elementwise("Erf", number_dtype)
-@widened
+@promoting
 def erf(xp: Namespace, x: Array) -> Array:
     return special(xp).erf(x)
 
 
 @elementwise("Reciprocal", float_dtype)
-@widened
+@promoting
 def reciprocal(xp: Namespace, x: Array) -> Array:
     return 1 / x

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from operator import index
+from typing import Any
 
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, ceil_div, dim_max, unknown
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import integer_dtype, number_dtype, working_dtype
+from dataflow_rt.ops.elements import integer_dtype, number_dtype, promoted_dtype
 from dataflow_rt.ops.parameters import read_scalar, read_sizes
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import BatchAxes, any_axis, normalize_axis
+from dataflow_rt.ops.rules import BatchAxes, any_axis, normalize_axis, require_rank
 
 
 def _fill_value(value: np.ndarray | None) -> np.ndarray:
@@ -44,7 +45,7 @@ def _range_length(start: Array | TensorType, limit: Array | TensorType, delta: A
     if step == 0:
         raise ValueError("delta must not be 0")
     if isinstance(step, float):
-        return max(math.ceil(distance / step), 0)
+        return max(math.ceil(float(distance) / step), 0)
     return ceil_div(dim_max(distance if index(step) > 0 else -distance, 0), abs(index(step)))
 
 
@@ -63,25 +64,24 @@ def _range_contents(start: TensorType, limit: TensorType, delta: TensorType) -> 
 @operator("Range", shape=_range_shape, dtype=number_dtype, symbolic=_range_contents)
 def range_(xp: Namespace, start: Array, limit: Array, delta: Array, *, stash_type: object = None) -> Array:
     """Each element is computed from its position, so no error accumulates, whatever `stash_type` is."""
-    result = xp.arange(_range_length(start, limit, delta), dtype=working_dtype(start.dtype))
+    result = xp.arange(_range_length(start, limit, delta), dtype=promoted_dtype(start.dtype))
     result *= delta.item()
     result += start.item()
     return result.astype(start.dtype, copy=False)
 
 
-def like_dtype(x: TensorType, *, dtype: np.dtype | None) -> np.dtype | None:
+def like_dtype(x: Array | TensorType, *, dtype: np.dtype | None) -> Any:
     return x.dtype if dtype is None else dtype
 
 
 def _matrix_shape(x: Array | TensorType) -> Shape:
-    if len(x.shape) != 2:
-        raise ValueError(f"it needs a matrix, and has rank {len(x.shape)}")
+    require_rank("the input", x, 2)
     return x.shape
 
 
 @operator("EyeLike", shape=_matrix_shape, dtype=like_dtype)
 def eye_like(xp: Namespace, x: Array, *, dtype: np.dtype | None = None, k: int = 0) -> Array:
-    return xp.eye(*_matrix_shape(x), k=k, dtype=x.dtype if dtype is None else dtype)
+    return xp.eye(*_matrix_shape(x), k=k, dtype=like_dtype(x, dtype=dtype))
 
 
 def _depth(depth: Array | TensorType) -> Dim:

@@ -9,11 +9,10 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Undecided, differ
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import bool_dtype, integer_dtype, widen
-from dataflow_rt.ops.parameters import check_choice
+from dataflow_rt.ops.elements import bool_dtype, integer_dtype, promote
 from dataflow_rt.ops.pointwise import elementwise, on_dims
 from dataflow_rt.ops.registry import Namespace, Rule
-from dataflow_rt.ops.rules import common_dtype
+from dataflow_rt.ops.rules import common_dtype, require_choice
 
 
 def _predicate_dtype(*inputs: TensorType) -> np.dtype:
@@ -57,7 +56,7 @@ def bitwise_not(xp: Namespace, x: Array) -> Array:
 
 
 def _shift_dtype(x: TensorType, count: TensorType, *, direction: str) -> np.dtype | None:
-    check_choice("direction", direction, ("LEFT", "RIGHT"))
+    require_choice("direction", direction, "LEFT", "RIGHT")
     return integer_dtype(x, count)
 
 
@@ -82,7 +81,7 @@ def is_inf(xp: Namespace, x: Array, *, detect_negative: int = 1, detect_positive
     if detect_negative and detect_positive:
         return xp.isinf(x)
     if detect_negative or detect_positive:
-        return widen(x) == (np.inf if detect_positive else -np.inf)
+        return promote(x) == (np.inf if detect_positive else -np.inf)
     return xp.zeros(x.shape, bool)
 
 

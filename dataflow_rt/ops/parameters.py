@@ -1,8 +1,8 @@
-"""Reads the small tensors and attributes that steer an operator: axes, sizes and modes."""
+"""Reads the small tensors that steer an operator: axes, sizes and positions."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from operator import index
 
 from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, differ, unknown
@@ -63,8 +63,3 @@ def matching_shape(a: Shape, b: Shape, what: str) -> Shape:
     if len(a) != len(b) or any(map(differ, a, b)):
         raise ValueError(f"{what} must match, and are {list(a)} and {list(b)}")
     return tuple(left if isinstance(right, Sym) else right for left, right in zip(a, b, strict=True))
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {list(choices)}, and is {value!r}")

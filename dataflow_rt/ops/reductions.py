@@ -11,7 +11,7 @@ import numpy as np
 from dataflow_rt.ir.dims import Shape, Undecided
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.arithmetic import divide
-from dataflow_rt.ops.elements import indexed_dtype, is_integer, number_dtype, widen
+from dataflow_rt.ops.elements import indexed_dtype, is_integer, number_dtype, promote
 from dataflow_rt.ops.parameters import read_ints, read_scalar, unknown_shape
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import BatchAxes, across_axis, normalize_axis
@@ -53,7 +53,7 @@ def _reduction(name: str, symbolic: bool = False) -> Callable[[Reduction], Reduc
         def compute(
             xp: Namespace, x: Array, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Array:
-            result = function(xp, widen(x), _reduced_axes(x.ndim, axes, noop_with_empty_axes))
+            result = function(xp, promote(x), _reduced_axes(x.ndim, axes, noop_with_empty_axes))
             shape = _reduced_shape(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
             return xp.asarray(result).astype(x.dtype, copy=False).reshape(shape)
 
@@ -149,7 +149,7 @@ def _running(name: str, numpy_name: str, neutral: int) -> None:
     @operator(name, shape=_running_shape, dtype=_running_dtype, rows=_running_rows)
     def compute(xp: Namespace, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
         along = _running_axis(x, axis)
-        source = widen(xp.flip(x, along) if reverse else x)
+        source = promote(xp.flip(x, along) if reverse else x)
         if exclusive and x.size:
             source = xp.roll(source, 1, along)
             source[(slice(None),) * along + (0,)] = neutral

@@ -93,3 +93,15 @@ def rows_line_up(axes: BatchAxes, inputs: Sequence[TensorType | None], from_end:
         elif axis is not None or (x.rank >= from_end and x.shape[-from_end] != 1):
             return False
     return len(sizes) == 1
+
+
+def all_across_axis(axes: BatchAxes, *inputs: TensorType, axis: int) -> bool:
+    """Row rule of an operator that works along `axis` of inputs that all hold the same rows."""
+    if len(set(axes)) != 1 or axes[0] is None or axes[0] == normalize_axis(axis, inputs[0].rank):
+        return False
+    return len({x.shape[axes[0]] for x in inputs}) == 1
+
+
+def matrices_rows(axes: BatchAxes, x: TensorType, *_: TensorType | None) -> bool:
+    """Row rule of an operator that works on the last two axes."""
+    return axes[0] is not None and axes[0] < x.rank - 2 and all(axis is None for axis in axes[1:])

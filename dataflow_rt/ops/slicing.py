@@ -19,7 +19,7 @@ from dataflow_rt.ops.parameters import (
     with_size,
 )
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import BatchAxes, across_axis, common_dtype, normalize_axis
+from dataflow_rt.ops.rules import BatchAxes, across_axis, all_across_axis, common_dtype, normalize_axis
 
 # Exporters write "to the end" as the largest int64, or the largest int32.
 _FAR = 2**31 - 1
@@ -174,12 +174,6 @@ def _concat_shape(*inputs: TensorType, axis: int) -> Shape:
     return (*others[:axis], size, *others[axis:])
 
 
-def _concat_rows(axes: BatchAxes, *inputs: TensorType, axis: int) -> bool:
-    if len(set(axes)) != 1 or axes[0] is None or axes[0] == normalize_axis(axis, inputs[0].rank):
-        return False
-    return len({x.shape[axes[0]] for x in inputs}) == 1
-
-
-@operator("Concat", shape=_concat_shape, dtype=common_dtype, rows=_concat_rows, symbolic=True)
+@operator("Concat", shape=_concat_shape, dtype=common_dtype, rows=all_across_axis, symbolic=True)
 def concat(xp: Namespace, first: Array, *rest: Array, axis: int) -> Array:
     return xp.concatenate((first, *rest), axis)
