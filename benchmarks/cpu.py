@@ -21,17 +21,25 @@ from benchmarks.models import MODELS, Model, model_named
 OURS, REFERENCE = "dataflow-rt", "onnxruntime"
 TOLERANCE = 1e-4
 # One rounding that falls the other way spreads through a dynamically quantised model: on int8 MiniLM,
-# onnxruntime differs from itself by 0.06 when its graph optimisations are turned off.
-QUANTISED_TOLERANCE = 0.15
+# onnxruntime differs from itself by 0.16 when its graph optimisations are turned off.
+QUANTISED_TOLERANCE = 0.2
 
 Row = dict[str, object]
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:
-    """The largest difference over the largest expected magnitude, in the worst output. NaN if any is."""
+    """The norm of the difference over the expected norm, in the worst row of any output. NaN if any is.
+
+    The largest single difference is no test at 1e-4: on Whisper's encoder the peers differ by 2e-4 in it.
+    """
     if any(name not in actual or actual[name].shape != array.shape for name, array in expected.items()):
         return float("inf")
-    return float(np.max([np.abs(actual[name] - x).max() / np.abs(x).max() for name, x in expected.items()]))
+    errors = [
+        np.linalg.norm(row - expected_row) / np.linalg.norm(expected_row)
+        for name in expected
+        for row, expected_row in zip(actual[name], expected[name], strict=True)
+    ]
+    return float(np.max(errors))
 
 
 def _checked_error(runtime: str, model: Model, actual: Arrays, expected: Arrays) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,6 +37,7 @@ def export(model: Model, path: Path, *, random_weights: bool = False) -> None:
     axes, outputs = _dynamic_axes(model, list(inputs)), list(module.network.outputs)
     # Inception keeps its batch norms, so that one model leaves their folding to the runtime.
     fold = model.network != "inception"
+    options: dict[str, Any]
     if model.dynamo:
         options = {"dynamic_shapes": (tuple(axes.values()),), "optimize": fold, "external_data": False}
     else:

@@ -63,7 +63,15 @@ def gpt2_step(request: Request) -> Arrays:
 
 
 def spectrograms(request: Request) -> Arrays:
-    return {"input_features": 0.4 * request.normal(80, request.size)}
+    """Ten seconds of syllable-like bursts, then the silence with which Whisper pads a clip to thirty."""
+    silence, syllables, frames_per_syllable = -0.6, 50, 20
+    tilt = np.linspace(0.4, -0.4, 80, dtype=np.float32)[:, None]
+    bursts = 0.2 * request.normal(10, syllables).repeat(8, 1) + 0.3 * request.normal(1, syllables)
+    speech = (tilt + bursts).repeat(frames_per_syllable, 2)
+    speech += 0.1 * request.normal(*speech.shape[1:])
+    features = np.full((request.batch, 80, request.size), silence, np.float32)
+    features[:, :, : speech.shape[2]] = np.maximum(speech, silence)
+    return {"input_features": features}
 
 
 def transcripts(request: Request) -> Arrays:

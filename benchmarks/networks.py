@@ -28,7 +28,7 @@ def _call_convnet(module: nn.Module, inputs: Tensors) -> Tensors:
 
 def _call_gpt2(module: Any, inputs: Tensors) -> Tensors:
     past = [inputs.pop(f"past_key_values.{name}") for name in feeds.GPT2_CACHE]
-    cache = transformers.DynamicCache()
+    cache: Any = transformers.DynamicCache()
     for layer in range(feeds.GPT2_LAYERS):
         cache.update(past[2 * layer], past[2 * layer + 1], layer)
     logits = module(**inputs, past_key_values=cache, use_cache=True).logits
@@ -65,13 +65,14 @@ def _mobilenetv3(random_weights: bool) -> nn.Module:
 
 def _detr(random_weights: bool) -> nn.Module:
     """DETR on transformers' own ResNet-50: the published configuration asks for timm's, which is the same."""
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
+    backbone = {"model_type": "resnet", "out_features": ["stage4"]}
+    network: Any = transformers.DetrForObjectDetection
+    config = network.config_class(backbone_config=backbone, num_labels=91)
     if random_weights:
-        return transformers.DetrForObjectDetection(config)
+        return network(config)
     published = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
     weights = {_from_timm_name(name): tensor for name, tensor in published.items()}
-    module, report = transformers.DetrForObjectDetection.from_pretrained(
+    module, report = network.from_pretrained(
         None, config=config, state_dict=weights, output_loading_info=True
     )
     if report["missing_keys"]:
