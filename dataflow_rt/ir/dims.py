@@ -85,6 +85,12 @@ class Sym:
             quotient = exact_quotient(self - constant, other)
             if quotient is not None:
                 return quotient + constant // int(other)
+            # Strided layers in a row give one division, where nested ones would soon be too long to keep.
+            inner = _sole_atom(self - constant)
+            if inner and inner.function == "floordiv" and other > 0:
+                dividend, divisor = inner.arguments
+                if isinstance(divisor, int) and divisor > 0:
+                    return (dividend + constant * divisor) // (divisor * other)
         return _apply("floordiv", self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
@@ -181,11 +187,15 @@ def ceil_div(dim: Dim, divisor: int) -> Dim:
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """The quotient, if the divisor is a single product that divides every term of the dividend."""
-    if dividend == divisor != 0:
-        return 1
+    """The quotient, if it is exact for all sizes, and it or the divisor is a single product."""
     if len(_terms(divisor)) != 1:
-        return None
+        divisor_terms = [_from_terms(dict([term])) for term in _terms(divisor).items()]
+        candidates = (
+            exact_quotient(_from_terms(dict([term])), first)
+            for term in _terms(dividend).items()
+            for first in divisor_terms[:1]
+        )
+        return next((q for q in candidates if q is not None and q * divisor == dividend), None)
     ((divisor_atoms, divisor_factor),) = _terms(divisor).items()
     terms: _Terms = {}
     for monomial, factor in _terms(dividend).items():
@@ -197,11 +207,29 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 def is_nonnegative(dim: Dim) -> bool:
     """Whether the dimension is provably at least 0."""
+    return _lower_bound(dim) >= 0
 
-    def atom_is_nonnegative(atom: _Atom) -> bool:
-        return (any if atom.function == "max" else all)(map(is_nonnegative, atom.arguments))
 
-    return all(f > 0 and all(map(atom_is_nonnegative, monomial)) for monomial, f in _terms(dim).items())
+def _lower_bound(dim: Dim) -> float:
+    total: float = 0
+    for monomial, factor in _terms(dim).items():
+        bounds = [_atom_lower_bound(atom) for atom in monomial]
+        if (bounds and factor < 0) or (len(bounds) > 1 and min(bounds) < 0) or -math.inf in bounds:
+            return -math.inf
+        total += factor * math.prod(bounds)
+    return total
+
+
+def _atom_lower_bound(atom: _Atom) -> float:
+    if not atom.function:
+        return 0
+    a, b = map(_lower_bound, atom.arguments)
+    if atom.function != "floordiv":
+        return max(a, b) if atom.function == "max" else min(a, b)
+    if b < 0 or a == -math.inf:
+        return -math.inf
+    # A window's count, (height - 1) // 2 + 1, is thus known to be a size.
+    return min(a, 0) if isinstance(atom.arguments[1], Sym) or b == 0 else a // b
 
 
 def differ(a: Dim, b: Dim) -> bool:
