@@ -9,16 +9,17 @@ import numpy as np
 from dataflow_rt.ir.dims import Shape, differ
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.elements import float_dtype, in_blocks, number_dtype, promoting
-from dataflow_rt.ops.functions import special
+from dataflow_rt.ops.functions import erf
 from dataflow_rt.ops.pointwise import elementwise
 from dataflow_rt.ops.registry import Namespace
-from dataflow_rt.ops.rules import require_broadcast, require_choice
+from dataflow_rt.ops.rules import broadcast_shape, require_broadcast, require_choice
 
 
 @elementwise("Relu", number_dtype)
 @promoting
 def relu(xp: Namespace, x: Array) -> Array:
-    return xp.maximum(x, 0)
+    # NumPy clips several times more quickly than it takes the maximum with a number.
+    return xp.clip(x, 0, np.inf) if x.dtype.kind == "f" else xp.maximum(x, 0)
 
 
 def _clip_shape(x: TensorType, *bounds: TensorType | None) -> Shape:
@@ -48,7 +49,7 @@ def leaky_relu(xp: Namespace, x: Array, *, alpha: float = 0.01) -> Array:
 
 def _prelu_shape(x: TensorType, slope: TensorType) -> Shape:
     require_broadcast("slope", slope, x.shape)
-    return x.shape
+    return broadcast_shape(x, slope)
 
 
 @elementwise("PRelu", number_dtype, shape=_prelu_shape)
@@ -60,7 +61,7 @@ def prelu(xp: Namespace, x: Array, slope: Array) -> Array:
 @elementwise("ThresholdedRelu", float_dtype)
 @in_blocks
 def thresholded_relu(xp: Namespace, x: Array, *, alpha: float = 1.0) -> Array:
-    return xp.where(x > alpha, x, 0)
+    return xp.fmax(x, alpha) * (x > alpha)
 
 
 @elementwise("Shrink", number_dtype)
@@ -145,4 +146,4 @@ def _gelu_dtype(x: TensorType, *, approximate: str) -> np.dtype | None:
 def gelu(xp: Namespace, x: Array, *, approximate: str = "none") -> Array:
     if approximate == "tanh":
         return (xp.tanh((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)) + 1) * 0.5 * x
-    return (special(xp).erf(x * math.sqrt(0.5)) + 1) * 0.5 * x
+    return (erf(xp, x * math.sqrt(0.5)) + 1) * 0.5 * x

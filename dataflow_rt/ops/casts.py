@@ -46,7 +46,7 @@ def cast(xp: Namespace, x: Array, *, to: np.dtype, saturate: int = 1, round_mode
         largest = float(ml_dtypes.finfo(to).max)
         x = xp.asarray(xp.clip(promote(x), -largest, largest))
     elif _is_extension(to) and not is_float(to):
-        x = x.astype(np.int64)
+        x = x.astype(np.float32 if is_float(x.dtype) else np.int64)
     return x.astype(to, copy=False)
 
 

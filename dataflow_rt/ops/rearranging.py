@@ -6,7 +6,7 @@ from operator import index
 
 import numpy as np
 
-from dataflow_rt.ir.dims import Dim, Shape, Undecided, differ
+from dataflow_rt.ir.dims import Dim, Shape, Undecided, differ, dim_min, is_nonnegative
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.elements import indexed_dtype
 from dataflow_rt.ops.parameters import (
@@ -43,14 +43,33 @@ def _margins(rank: int, pads: Array | TensorType, axes: Array | TensorType | Non
     return [margins.get(axis, (0, 0)) for axis in range(rank)]
 
 
+def _padded(shape: Shape, margins: list[tuple[Dim, Dim]], mode: str) -> Shape:
+    padded = tuple(size + before + after for size, (before, after) in zip(shape, margins, strict=True))
+    kept = [
+        size + dim_min(before, 0) + dim_min(after, 0)
+        for size, (before, after) in zip(shape, margins, strict=True)
+    ]
+    if (
+        mode != "constant"
+        and any(is_nonnegative(-size) for size in kept)
+        and all(differ(size, 0) for size in padded)
+    ):
+        raise ValueError(f"mode {mode!r} has no elements to pad with")
+    return padded
+
+
 def _pad_shape(
-    x: TensorType, pads: TensorType, value: TensorType | None = None, axes: TensorType | None = None
+    x: TensorType,
+    pads: TensorType,
+    value: TensorType | None = None,
+    axes: TensorType | None = None,
+    *,
+    mode: str,
 ) -> Shape:
     try:
-        margins = _margins(x.rank, pads, axes)
+        return _padded(x.shape, _margins(x.rank, pads, axes), mode)
     except Undecided:
         return unknown_shape(x.rank)
-    return tuple(size + before + after for size, (before, after) in zip(x.shape, margins, strict=True))
 
 
 def _pad_dtype(
@@ -83,12 +102,10 @@ def pad(
     xp: Namespace, x: Array, pads: Array, value: Array = None, axes: Array = None, *, mode: str = "constant"
 ) -> Array:
     """Negative pads crop, and that comes first."""
-    margins = [(index(before), index(after)) for before, after in _margins(x.ndim, pads, axes)]
-    shape = [size + before + after for size, (before, after) in zip(x.shape, margins, strict=True)]
+    margins = _margins(x.ndim, pads, axes)
+    shape = _padded(x.shape, margins, mode)
     kept = x[(*(slice(max(-before, 0), min(after, 0) or None) for before, after in margins), ...)]
     if mode != "constant":
-        if kept.size == 0 and 0 not in shape:
-            raise ValueError(f"mode {mode!r} has no elements to pad with")
         widths = [(max(before, 0), max(after, 0)) for before, after in margins]
         return xp.pad(kept, widths, mode) if kept.size and widths else kept.reshape(shape)
     fill = xp.asarray(_zero(x.dtype) if value is None or value.size == 0 else value).reshape(())
@@ -182,7 +199,12 @@ def trilu(xp: Namespace, x: Array, k: Array = None, *, upper: int = 1) -> Array:
     *_, height, width = map(index, _matrices_shape(x))
     offset = 0 if k is None else min(max(index(read_scalar(k, "k")), -height), width)
     diagonal, columns = xp.arange(height)[:, None] + offset, xp.arange(width)
-    return xp.where(columns >= diagonal if upper else columns <= diagonal, x, xp.asarray(_zero(x.dtype)))
+    kept = columns >= diagonal if upper else columns <= diagonal
+    if x.dtype.hasobject or x.itemsize > 8:
+        return xp.where(kept, x, xp.asarray(_zero(x.dtype)))
+    # Multiplying the bits is quicker than selecting, and clears infinities too.
+    bits = x.view(f"u{x.itemsize}")
+    return (bits * kept.astype(bits.dtype)).view(x.dtype)
 
 
 def _reversed_shape(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from operator import index
 
 import numpy as np
@@ -15,9 +16,12 @@ from dataflow_rt.ops.elements import indexed_dtype, is_integer, number_dtype, pr
 from dataflow_rt.ops.parameters import read_ints, read_scalar, unknown_shape
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import BatchAxes, across_axis, normalize_axis
+from dataflow_rt.ops.working import CACHED_BLOCK, blocks
 
 # Reduces an array of a working type over some axes, and keeps them with size 1.
 Reduction = Callable[[Namespace, Array, tuple[int, ...]], Array]
+# NumPy starts its inner loop afresh for each run of neighbouring elements, which outweighs a shorter run.
+_SHORT_RUN = 32
 
 
 def _reduced_axes(rank: int, axes: Array | TensorType | None, noop_with_empty_axes: int) -> tuple[int, ...]:
@@ -62,14 +66,23 @@ def _reduction(name: str, symbolic: bool = False) -> Callable[[Reduction], Reduc
     return define
 
 
+def _fold(xp: Namespace, name: str, x: Array, axes: tuple[int, ...]) -> Array:
+    function = getattr(xp, name)
+    if xp is not np or x.size < CACHED_BLOCK or axes != (x.ndim - 1,) or x.shape[-1] >= _SHORT_RUN:
+        return function(x, axes, keepdims=True)
+    rows = x.reshape(-1, x.shape[-1])
+    parts = [function(rows[block].T.copy(), 0) for block in blocks(xp, *rows.shape)]
+    return np.concatenate(parts).reshape(*x.shape[:-1], 1)
+
+
 @_reduction("ReduceSum", symbolic=True)
 def _sum(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
-    return xp.sum(x, axes, keepdims=True)
+    return _fold(xp, "sum", x, axes)
 
 
 @_reduction("ReduceProd", symbolic=True)
 def _product(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
-    return xp.prod(x, axes, keepdims=True)
+    return _fold(xp, "prod", x, axes)
 
 
 @_reduction("ReduceMean")
@@ -90,12 +103,12 @@ def _of_nothing(xp: Namespace, x: Array, axes: tuple[int, ...], value: float) ->
 
 @_reduction("ReduceMax")
 def _max(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
-    return xp.max(x, axes, keepdims=True) if x.size else _of_nothing(xp, x, axes, _limits(x.dtype)[0])
+    return _fold(xp, "max", x, axes) if x.size else _of_nothing(xp, x, axes, _limits(x.dtype)[0])
 
 
 @_reduction("ReduceMin")
 def _min(xp: Namespace, x: Array, axes: tuple[int, ...]) -> Array:
-    return xp.min(x, axes, keepdims=True) if x.size else _of_nothing(xp, x, axes, _limits(x.dtype)[1])
+    return _fold(xp, "min", x, axes) if x.size else _of_nothing(xp, x, axes, _limits(x.dtype)[1])
 
 
 @_reduction("ReduceL1")
@@ -145,17 +158,27 @@ def _running_rows(axes: BatchAxes, x: TensorType, axis: TensorType) -> bool:
     return across_axis(axes, x, axis=_running_axis(x, axis))
 
 
-def _running(name: str, numpy_name: str, neutral: int) -> None:
+def _accumulate(xp: Namespace, x: Array, axis: int, step: np.ufunc) -> Array:
+    if xp is not np or math.prod(x.shape[axis + 1 :]) < _SHORT_RUN or x.size <= 512 * x.shape[axis]:
+        return (xp.cumsum if step is np.add else xp.cumprod)(x, axis, x.dtype)
+    # NumPy would walk down one column at a time, and miss the cache at every element.
+    result = x.copy()
+    for previous, current in pairwise(np.moveaxis(result, axis, 0)):
+        step(previous, current, out=current)
+    return result
+
+
+def _running(name: str, step: np.ufunc) -> None:
     @operator(name, shape=_running_shape, dtype=_running_dtype, rows=_running_rows)
     def compute(xp: Namespace, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
         along = _running_axis(x, axis)
         source = promote(xp.flip(x, along) if reverse else x)
         if exclusive and x.size:
             source = xp.roll(source, 1, along)
-            source[(slice(None),) * along + (0,)] = neutral
-        result = getattr(xp, numpy_name)(source, along, source.dtype).astype(x.dtype, copy=False)
+            source[(slice(None),) * along + (0,)] = step.identity
+        result = _accumulate(xp, source, along, step).astype(x.dtype, copy=False)
         return xp.flip(result, along) if reverse else result
 
 
-_running("CumSum", "cumsum", 0)
-_running("CumProd", "cumprod", 1)
+_running("CumSum", np.add)
+_running("CumProd", np.multiply)
