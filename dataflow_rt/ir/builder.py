@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dataflow_rt.errors import ModelError
-from dataflow_rt.ir.dims import Dim, Sym, symbol, unknown
+from dataflow_rt.ir.dims import Dim, Sym, name_of, names_in, symbol, unknown
 from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ir.inference import infer_outputs
 from dataflow_rt.ir.types import Container, Quantization, TensorType
@@ -69,6 +69,17 @@ class GraphBuilder:
             array = array.copy()
         return constant_operand(array, name, quantization)
 
+    def dimensions(self, dims: Any, dtype: DTypeLike | None = np.int64) -> Operand | None:
+        """A tensor of sizes, if they all follow from those of the graph's inputs."""
+        contents = np.asarray(dims, dtype=object)
+        names = names_in(contents.flat)
+        if not names:
+            return self.constant(contents.astype(dtype))
+        if not names <= {name_of(dim) for x in self.inputs for dim in x.type.known_shape or ()}:
+            return None
+        flat = [dim if isinstance(dim, Sym) else int(dim) for dim in contents.flat]
+        return self.op("Dimensions", dims=flat, dtype=np.dtype(dtype), shape=contents.shape)
+
     def op(self, operator: str, /, *inputs: Any, name: str = "", **attributes: Any) -> Operand:
         """Add an operation with one output. Arrays, lists and numbers become constants."""
         return self.add(operator, inputs, attributes, name=name)[0]
@@ -117,7 +128,9 @@ class GraphBuilder:
         operations = tuple(self.operations)
         return Graph(tuple(self.inputs), outputs, names, operations, self.name, input_aliases or {})
 
-    def _as_operands(self, inputs: Sequence[Any], elementwise: bool, label: str) -> tuple[Operand | None, ...]:
+    def _as_operands(
+        self, inputs: Sequence[Any], elementwise: bool, label: str
+    ) -> tuple[Operand | None, ...]:
         dtypes = [x.type.dtype for x in inputs if isinstance(x, Operand) and x.type.dtype != np.bool_]
         operands: list[Operand | None] = []
         for value in inputs:

@@ -49,7 +49,9 @@ def infer_outputs(
         raise error(f"{label}: {cause} (its inputs are {operands})") from cause
 
 
-def is_foldable(operator: Operator, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> bool:
+def is_foldable(
+    operator: Operator, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]
+) -> bool:
     """Whether the outputs can be computed ahead of any run. Subgraphs never are: a loop may not end."""
     if operator.random or any(isinstance(value, Graph) for value in attributes.values()):
         return False

@@ -1,0 +1,1 @@
+"""From an operand graph to functions: backends, the artifact, and binding to concrete shapes."""

@@ -1,0 +1,84 @@
+"""Turns one operation into functions: a sub-tensor, a backend's kernel, or the shared implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from dataflow_rt.ir.graph import Operation
+from dataflow_rt.ir.types import Array
+from dataflow_rt.lowering.reference import DynamicFunction, ReferenceFunction
+from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.tensor_builder import TensorBuilder
+from dataflow_rt.ops.registry import find_operator, run_operation
+from dataflow_rt.scheduler.tensors import Tensor
+
+Bodies = Mapping[str, Callable[[list[Array]], list[Array]]]
+
+
+def is_static(operation: Operation) -> bool:
+    return all(operand.type.is_static for operand in (*operation.operands, *operation.outputs))
+
+
+def generate(builder: TensorBuilder, operation: Operation, bodies: Bodies) -> None:
+    """`bodies` run the subgraphs; one called "alone" runs the operation itself, on any shapes."""
+    site = Site(builder, operation)
+    if not is_static(operation) or any(x.type.size == 0 for x in (*operation.operands, *operation.outputs)):
+        _generate_reference(builder, site, bodies)
+    elif find_operator(operation.type).view and all(x.is_constant for x in operation.operands[1:]):
+        _generate_view(builder, site, bodies)
+    elif operation.type == "Concat":
+        _generate_concat(builder, site)
+    elif generator := builder.backend.kernel_generator(operation):
+        generator(site)
+    else:
+        _generate_reference(builder, site, bodies)
+    builder.notify_done(operation)
+
+
+def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
+    operation = site.operation
+    inputs = [operand and builder.tensor(operand) for operand in operation.inputs]
+    planned = {i: x for i, x in enumerate(inputs) if x and not x.is_dynamic and x.buffer.constant is None}
+    outputs = []
+    for index, operand in enumerate(operation.outputs):
+        # NumPy keeps its input's layout, and so the copy into the plan is a straight one.
+        order = next((x.order for x in planned.values() if x.shape == operand.type.known_shape), None)
+        site.output(index, order, any_strides)
+        outputs.append(builder.tensor(operand))
+    function = DynamicFunction if "alone" in bodies else ReferenceFunction
+    site.emit(function(operation, builder.backend.xp, tuple(planned), bodies), inputs, outputs)
+
+
+def _generate_view(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
+    views = _views_of(site.operation, site.input(0, fits=any_strides)) or _views_of(
+        site.operation, site.input(0)
+    )
+    if views is None:
+        return _generate_reference(builder, site, bodies)
+    for operand, view in zip(site.operation.outputs, views, strict=True):
+        builder.register(operand, view)
+
+
+def _views_of(operation: Operation, source: Tensor) -> list[Tensor] | None:
+    """Learn the outputs' strides by running the operator on untouched bytes, one for each element."""
+    elements = np.empty((source.buffer.nbytes or 0) // source.dtype.itemsize, np.uint8)
+    stand_in = as_strided(elements[source.offset :], source.shape, source.strides)
+    parameters = [operand and operand.type.value for operand in operation.inputs[1:]]
+    views = run_operation(operation, np, [stand_in, *parameters], {})
+    if not all(np.may_share_memory(view, elements) for view in views):
+        return None
+    start = elements.ctypes.data
+    return [replace(source, shape=v.shape, strides=v.strides, offset=v.ctypes.data - start) for v in views]
+
+
+def _generate_concat(builder: TensorBuilder, site: Site) -> None:
+    """Copy only the inputs that their producers did not write in place."""
+    sources = [builder.tensor(operand) for operand in site.operation.operands]
+    parts = builder.concat_parts(site.operation, max(sources, key=lambda source: source.size).order)
+    for source, part in zip(sources, parts, strict=True):
+        if source != part:
+            site.permute(source, part)

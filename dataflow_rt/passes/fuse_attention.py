@@ -1,0 +1,61 @@
+"""Recognises attention in its spelled-out forms."""
+
+from __future__ import annotations
+
+from dataflow_rt.ir.graph import Operand, Operation
+from dataflow_rt.ops.rules import broadcast_shapes
+from dataflow_rt.passes.matching import either_way, factors_of, is_float, scalar
+from dataflow_rt.passes.rewriting import Replacement, Rewriter, pattern
+
+
+@pattern("MatMul")
+def attention(graph: Rewriter, product: Operation) -> Replacement:
+    """Softmax(scale * q @ keys + mask) @ v, with the scale on the scores or on either factor."""
+    weights, v = product.operands
+    unguarded = _before_nan_guard(graph, weights)
+    softmax = graph.producer(unguarded, "Softmax") if unguarded else graph.sole_producer(weights, "Softmax")
+    if softmax is None or not is_float(v) or softmax.attributes["axis"] not in (-1, weights.type.rank - 1):
+        return None
+    logits = softmax.operands[0]
+    for scores, mask in [(logits, None), *either_way(graph.sole_producer(logits, "Add"))]:
+        scale, unscaled = _unscaled(graph, scores)
+        similarity = graph.sole_producer(unscaled, "MatMul")
+        if similarity is None:
+            continue
+        (q_scale, q), (key_scale, keys) = (_unscaled(graph, x) for x in similarity.operands)
+        if q.type.rank == keys.type.rank == v.type.rank >= 3 and _never_widens(mask, unscaled):
+            scale *= q_scale * key_scale
+            return graph.op(
+                "FusedAttention", q, keys, v, mask, scale=scale, nan_to_zero=unguarded is not None
+            )
+    return None
+
+
+def _before_nan_guard(graph: Rewriter, operand: Operand) -> Operand | None:
+    """x, if the operand is Where(IsNaN(x), 0, x), as PyTorch writes for rows that are wholly masked."""
+    where = graph.sole_producer(operand, "Where")
+    if where is None:
+        return None
+    condition, zero, x = where.operands
+    is_nan = graph.sole_producer(condition, "IsNaN")
+    matches = is_nan and is_nan.operands[0] is x and graph.uses(x) == 2 and scalar(zero) == 0
+    return x if matches and x.type.shape == operand.type.shape else None
+
+
+def _unscaled(graph: Rewriter, operand: Operand) -> tuple[float, Operand]:
+    scale, found = factors_of(graph, operand)
+    is_scaling = len(found) == 1 and found[0].type.shape == operand.type.shape
+    return (scale, found[0]) if is_scaling else (1.0, operand)
+
+
+def _never_widens(mask: Operand | None, scores: Operand) -> bool:
+    """A size of the mask that has a name of its own is taken to be the scores', which binding checks."""
+    if mask is None:
+        return True
+    if mask.type.rank > scores.type.rank:
+        return False
+    widened = broadcast_shapes(scores.type.shape, mask.type.shape)
+    return all(own != 1 or size == 1 for own, size in zip(scores.type.shape, widened, strict=True))
+
+
+ATTENTION_FUSIONS = (attention,)

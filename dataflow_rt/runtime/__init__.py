@@ -1,0 +1,1 @@
+"""Compiled models: checking inputs, choosing tasks for a call, and running them."""

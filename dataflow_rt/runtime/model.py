@@ -1,0 +1,114 @@
+"""The object that `compile` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Self
+
+from dataflow_rt.errors import Error, InputError
+from dataflow_rt.ir.types import Array
+from dataflow_rt.lowering.binding import signature_of
+from dataflow_rt.lowering.reference import copy_value
+from dataflow_rt.runtime.engine import Engine
+from dataflow_rt.runtime.interface import TensorInfo, convert_input, in_model_order
+from dataflow_rt.runtime.report import MemoryPlan, report_memory
+from dataflow_rt.scheduler.call_queue import CallQueue
+from dataflow_rt.scheduler.executors import EXECUTORS
+from dataflow_rt.scheduler.task_graph import DaskGraph
+
+
+class CompiledModel:
+    """Safe to call from many threads. Inputs are never written, and outputs belong to the caller."""
+
+    def __init__(self, engine: Engine) -> None:
+        graph = engine.graph
+        self.inputs = tuple(TensorInfo.of(operand.name, operand) for operand in graph.inputs)
+        self.outputs = tuple(map(TensorInfo.of, graph.output_names, graph.outputs))
+        self.options = engine.options
+        self._engine: Engine | None = engine
+        self._executor = EXECUTORS[engine.options.executor](engine.threads)
+        self._queue = CallQueue(engine.lanes)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise Error("the model is closed")
+        return self._engine
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order."""
+        engine = self.engine
+        return self._execute(engine, _values(engine, inputs))
+
+    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
+        """Start a run on a copy of the inputs. While the queue is full, this waits."""
+        engine = self.engine
+        return self._queue.submit_and_wait_for_room(
+            self._execute, engine, copy_value(_values(engine, inputs))
+        )
+
+    def run_async(self, inputs: Mapping[str, Any]) -> Coroutine[Any, Any, dict[str, Array]]:
+        """`run` for asyncio. The inputs are copied at once, before anything is awaited."""
+        return self._await_run(copy_value(_values(self.engine, inputs)))
+
+    def task_graph(self, inputs: Mapping[str, Any]) -> tuple[DaskGraph, list[Any]]:
+        """A plain Dask graph for any Dask `get`, and the keys of the outputs in the model's order."""
+        engine = self.engine
+        values = _values(engine, inputs)
+        return engine.task_graph(engine.parts(signature_of(values)), values)
+
+    def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> MemoryPlan:
+        """The memory that a run on inputs of these shapes takes. Fixed shapes may be left out."""
+        engine = self.engine
+        if shapes is None:
+            shapes = {x.name: x.type.shape for x in engine.graph.inputs if x.type.is_static}  # type: ignore[misc]
+        signature = []
+        for operand, shape in zip(engine.graph.inputs, in_model_order(engine.graph, shapes), strict=True):
+            if operand.type.dtype is None or operand.type.container or min(shape, default=0) < 0:
+                raise InputError(
+                    f"input {operand.name!r} ({operand.type}) cannot be planned with shape {shape}"
+                )
+            signature.append((operand.type.dtype, tuple(map(int, shape))))
+        return report_memory(engine.parts(tuple(signature)), engine.lanes)
+
+    def close(self) -> None:
+        """Finish what was submitted, and free the threads, arenas and weights."""
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            self._queue.close()
+            self._executor.close()
+            engine.program.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModel, (self.engine,)
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        return self.engine.artifact.name, repr(self.options)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{x.name}: {x}" for x in side) for side in (self.inputs, self.outputs))
+        return f"<CompiledModel ({inputs}) -> ({outputs})>"
+
+    async def _await_run(self, values: list[Array]) -> dict[str, Array]:
+        import asyncio
+
+        return await asyncio.wrap_future(self._queue.submit(self._execute, self.engine, values))
+
+    def _execute(self, engine: Engine, values: list[Array]) -> dict[str, Array]:
+        parts = engine.parts(signature_of(values))
+        if len(parts) == 1 and len(parts[0].binding.tasks) == 1:
+            results: Sequence[Array] = parts[0].binding.run_in_order(values)
+        else:
+            results = self._executor.execute(*engine.task_graph(parts, values))
+        return dict(zip(engine.graph.output_names, results, strict=True))
+
+
+def _values(engine: Engine, inputs: Mapping[str, Any]) -> list[Array]:
+    return list(map(convert_input, engine.graph.inputs, in_model_order(engine.graph, inputs)))

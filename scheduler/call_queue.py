@@ -1,0 +1,54 @@
+"""The queue behind asynchronous runs."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from dataflow_rt.scheduler.forking import ForkAware
+
+T = TypeVar("T")
+
+_QUEUED_PER_THREAD = 4
+
+
+class CallQueue(ForkAware):
+    """Holds a few calls for each thread, and one more for each caller that is waiting."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        super().__init__()
+
+    def renew(self) -> None:
+        self._own_thread = threading.local()
+        self._pool = ThreadPoolExecutor(
+            self._threads, "dataflow-rt-call", setattr, (self._own_thread, "is_ours", True)
+        )
+        self._recent: deque[threading.Event] = deque()
+
+    def submit_and_wait_for_room(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        future = self.submit(function, *arguments)
+        # Events, so that the queue keeps no result alive.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        self._recent.append(done)
+        if len(self._recent) > _QUEUED_PER_THREAD * self._threads:
+            oldest = self._recent.popleft()
+            if not self._on_own_thread():
+                oldest.wait()
+        return future
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """For a caller that waits for the result itself."""
+        return self._pool.submit(function, *arguments)
+
+    def close(self) -> None:
+        """Finish what was submitted."""
+        self._pool.shutdown(wait=not self._on_own_thread())
+
+    def _on_own_thread(self) -> bool:
+        """A callback runs on our threads, and would wait there for itself."""
+        return hasattr(self._own_thread, "is_ours")

@@ -1,0 +1,102 @@
+"""Tensors as descriptions: they get memory later, from a plan.
+
+A tensor is a strided window on a buffer. So a layout is a choice of strides, and a sub-tensor (a
+reshaped, transposed or sliced operand, or one part of a Concat) is another window on the same buffer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A run of bytes. One of unknown size is dynamic: it holds whatever its function puts there."""
+
+    name: str
+    nbytes: int | None
+    constant: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Strides and offset count elements."""
+
+    buffer: Buffer
+    dtype: np.dtype = field(default=np.dtype(np.uint8))
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def contiguous(name: str, dtype: Any, shape: Sequence[int], constant: Any = None) -> Tensor:
+        """A tensor that fills a new buffer, with its last axis innermost."""
+        dtype = np.dtype(dtype)
+        buffer = Buffer(name, math.prod(shape) * dtype.itemsize, constant)
+        return Tensor(buffer, dtype, tuple(shape), contiguous_strides(shape))
+
+    @staticmethod
+    def dynamic(name: str, constant: Any = None) -> Tensor:
+        return Tensor(Buffer(name, None, constant))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.buffer.nbytes is None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from outermost in memory to innermost."""
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
+
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return self.size == 0 or all(size == 1 or stride == plain for size, stride, plain in pairs)
+
+    def fills_buffer(self) -> bool:
+        """Whether it covers each byte once, in any order of axes."""
+        whole = self.size * self.dtype.itemsize == self.buffer.nbytes
+        return whole and self.transposed(self.order).is_contiguous()
+
+    def transposed(self, order: Sequence[int]) -> Tensor:
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return Tensor(self.buffer, self.dtype, shape, strides, self.offset)
+
+    def narrowed(self, axis: int, start: int, length: int) -> Tensor:
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def broadcast_to(self, shape: Sequence[int]) -> Tensor:
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[list[int], list[list[int]]]:
+    """The fewest axes that walk several tensors of one shape in the same order, and each one's strides."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if sizes and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True)):
+            size *= sizes.pop()
+            for new in merged:
+                new.pop()
+        sizes.append(size)
+        for new, old in zip(merged, strides, strict=True):
+            new.append(old[axis])
+    return sizes, merged
