@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
@@ -38,7 +39,8 @@ def local_function(node: NodeProto, functions: Mapping[FunctionKey, FunctionProt
 
 
 def is_native(name: str) -> bool:
-    return name in all_operators() or name in all_translations()
+    """Whether we have the operator, or a translation of all its versions."""
+    return name in all_operators() or any(t.before == math.inf for t in all_translations().get(name, ()))
 
 
 def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
