@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dataflow_rt.errors import ModelError
 from dataflow_rt.ir.dims import Dim, Sym, name_of, names_in, symbol, unknown
-from dataflow_rt.ir.graph import Graph, Operand, Operation
+from dataflow_rt.ir.graph import Graph, Operand, Operation, types_of
 from dataflow_rt.ir.inference import infer_outputs
 from dataflow_rt.ir.types import Container, Quantization, TensorType
 from dataflow_rt.ops.registry import find_operator
@@ -101,7 +101,7 @@ class GraphBuilder:
         operands = self._as_operands(inputs, definition.elementwise, label)
         attributes = definition.complete_attributes(operands, attributes or {}, label)
         names = [f"{name}:{index}" for index in range(outputs)] if isinstance(outputs, int) else outputs
-        types = [operand and operand.type for operand in operands]
+        types = types_of(operands)
         inferred = infer_outputs(definition, types, attributes, len(names), label, ModelError)
         results = tuple(Operand(n, t, False, quantization) for n, t in zip(names, inferred, strict=True))
         self.append(Operation(operator, operands, results, attributes, name))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,10 @@ class Operand:
     quantization: Quantization | None = None
 
 
+def types_of(operands: Iterable[Operand | None]) -> list[TensorType | None]:
+    return [None if operand is None else operand.type for operand in operands]
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """One use of an operator. `attributes` has every default filled in; an omitted input is None."""
@@ -38,6 +42,10 @@ class Operation:
     def operands(self) -> list[Operand]:
         """The inputs that are present."""
         return [operand for operand in self.inputs if operand is not None]
+
+    @property
+    def input_types(self) -> list[TensorType | None]:
+        return types_of(self.inputs)
 
     @property
     def subgraphs(self) -> dict[str, Graph]:

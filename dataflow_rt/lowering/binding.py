@@ -69,9 +69,10 @@ def input_types(graph: Graph, signature: Signature) -> list[TensorType]:
     ]
 
 
-def bind(program: Program, signature: Signature, cut: str, lanes: int) -> Binding:
-    """`cut` is "op" for a task for each operation, or "auto" for branches that pay on `lanes` cores."""
+def bind(program: Program, signature: Signature, cut: str, cores: int) -> Binding:
+    """`cut` makes a task of each "op", of each of the "branches" that pay on `cores`, or of the "whole"."""
     graph = specialize(program.graph, input_types(program.graph, signature))
+    lanes = cores if cut == "branches" else 1
     groups = [[operation] for operation in graph.operations] if cut == "op" else _cut(program, graph, lanes)
     group_of = {x: index for index, group in enumerate(groups) for op in group for x in op.outputs}
     leaving = {x for index, group in enumerate(groups) for op in group for x in op.operands
@@ -83,7 +84,7 @@ def bind(program: Program, signature: Signature, cut: str, lanes: int) -> Bindin
         read = dict.fromkeys(x for operation in group for x in operation.operands if not x.is_constant)
         inputs = [operand for operand in read if group_of.get(operand) != index]
         outputs = [x for operation in group for x in operation.outputs if x in leaving or x in graph.outputs]
-        task, builder = _bind_task(program, graph, group, inputs, outputs, layouts)
+        task, builder = _bind_task(program, graph, group, inputs, outputs, layouts, cores)
         tasks.append(task)
         packings += builder.packings
     with program.store.preparing(packings):
@@ -115,13 +116,14 @@ def _bind_task(
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
     layouts: dict[Operand, Any],
+    cores: int,
 ) -> tuple[BoundTask, TensorBuilder]:
     """`layouts` records each output's order of axes, for the tasks that read it."""
     name = program.backend_name(operations[0])
     backend = program.backends[name]
     foreign = {operation.operands[0] for operation in operations if operation.type == "Permute"}
     given = {x: Tensor.dynamic(x.name) if x in foreign else describe(x, layouts.get(x)) for x in inputs}
-    builder = TensorBuilder(backend, program.store, operations, given, outputs)
+    builder = TensorBuilder(backend, program.store, operations, given, outputs, cores)
     for operation in operations:
         site = Site(builder, operation)
         if operation.type == "Permute":

@@ -31,7 +31,7 @@ def count_flops(operation: Operation) -> int:
     with suppress(Undecided):
         per_element = 0 if operator.view else 1
         if operator.flops:
-            types = [operand and operand.type for operand in operation.inputs]
+            types = operation.input_types
             per_element = operator.apply(operator.flops, types, operation.attributes, len(operation.outputs))
         return int(per_element * operation.outputs[0].type.size)
     return 0

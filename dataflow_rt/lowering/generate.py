@@ -41,7 +41,7 @@ def generate(builder: TensorBuilder, operation: Operation, bodies: Bodies) -> No
 
 def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
     operation = site.operation
-    inputs = [operand and builder.tensor(operand) for operand in operation.inputs]
+    inputs = [builder.tensor(operand) if operand else None for operand in operation.inputs]
     planned = {i: x for i, x in enumerate(inputs) if x and not x.is_dynamic and x.buffer.constant is None}
     outputs = []
     for index, operand in enumerate(operation.outputs):

@@ -42,8 +42,8 @@ class Program:
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
         self._bodies: dict[Graph, Program] = {}
 
-    def binding(self, signature: Signature, cut: str = "auto", lanes: int = 1) -> Binding:
-        return self.cached((signature, cut, lanes), lambda: bind(self, signature, cut, lanes))
+    def binding(self, signature: Signature, cut: str, cores: int) -> Binding:
+        return self.cached((signature, cut, cores), lambda: bind(self, signature, cut, cores))
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Keep what was made for a shape, dropping the least recently used."""
@@ -62,7 +62,7 @@ class Program:
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Run as one task on the calling thread."""
-        return self.binding(signature_of(inputs)).run_in_order(inputs)
+        return self.binding(signature_of(inputs), "whole", self.threads).run_in_order(inputs)
 
     def backend_name(self, operation: Operation) -> str:
         return operation.backend or next(iter(self.backends))

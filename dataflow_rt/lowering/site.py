@@ -33,6 +33,7 @@ class Site:
         self._builder = builder
         self.operation = operation
         self.attributes = operation.attributes
+        self.cores = builder.cores  # The most that one function may spread over.
 
     def operand(self, index: int) -> Operand:
         operand = self.operation.inputs[index]
@@ -59,7 +60,7 @@ class Site:
         return self._builder.write(self.operation.outputs[index], order, fits, overwrite)
 
     def extra(self, shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
-        """Scratch, planned with the activations. It lives from the first function that uses it to the last."""
+        """Scratch, planned with the activations. It lives from its first function to its last."""
         return Tensor.contiguous(f"{self.operation.name} (extra)", dtype, shape)
 
     def packed(

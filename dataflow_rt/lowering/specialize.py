@@ -10,7 +10,7 @@ import numpy as np
 from dataflow_rt.errors import InputError
 from dataflow_rt.ir.builder import constant_operand
 from dataflow_rt.ir.dims import evaluate, name_of
-from dataflow_rt.ir.graph import Graph, Operand, Operation
+from dataflow_rt.ir.graph import Graph, Operand, Operation, types_of
 from dataflow_rt.ir.inference import infer_outputs
 from dataflow_rt.ir.types import TensorType
 from dataflow_rt.ops.registry import find_operator
@@ -70,7 +70,7 @@ def _output_types(
         ]
     return infer_outputs(
         find_operator(operation.type),
-        [operand and operand.type for operand in operands],
+        types_of(operands),
         operation.attributes,
         len(operation.outputs),
         str(operation),

@@ -44,7 +44,9 @@ class TensorBuilder:
         operations: Sequence[Operation],
         inputs: Mapping[Operand, Tensor],
         outputs: Sequence[Operand],
+        cores: int,
     ) -> None:
+        self.cores = cores
         self.backend = backend
         self.steps: list[Step] = []
         self.packings: list[Packing] = []

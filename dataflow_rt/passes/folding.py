@@ -80,7 +80,7 @@ class _Folder(GraphBuilder):
 
 
 def _evaluate(operation: Operation) -> list[np.ndarray | None]:
-    types = [operand and operand.type for operand in operation.inputs]
+    types = operation.input_types
     if not types or not is_foldable(find_operator(operation.type), types, operation.attributes):
         return []
     growth = sum(x.type.size for x in operation.outputs if x.type.is_static) - sum(t.size for t in types if t)

@@ -50,7 +50,8 @@ def plus_constant(graph: Rewriter, operand: Operand, constant: float) -> Operand
 
 def factors(graph: Rewriter, operation: Operation) -> tuple[float, list[Operand]]:
     """An operation's result as a number times tensors, however its products were grouped."""
-    coefficient, found = 1.0, []
+    coefficient = 1.0
+    found: list[Operand] = []
     pending: list[tuple[Operand, Operation | None]] = [(operation.outputs[0], operation)]
     while pending:
         operand, producer = pending.pop()

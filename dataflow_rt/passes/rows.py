@@ -64,11 +64,12 @@ class _Proof:
         sized = [index for index, operand in enumerate(operation.inputs) if operand in self._holds_batch_size]
         if not sized and all(axis is None for axis in axes):
             return
-        types = [operand and operand.type for operand in operation.inputs]
+        types = operation.input_types
+        attributes = {**operation.attributes, "batch": symbol(self._batch)}
         if not (
             operator.rows
             and set(sized) <= set(operator.shape_inputs)
-            and operator.apply(operator.rows, (axes, *types), operation.attributes, len(operation.outputs))
+            and operator.apply(operator.rows, (axes, *types), attributes, len(operation.outputs))
         ):
             raise Undecided(f"{operation} may combine rows")
         self._axes.update((output, self._batch_axis(output)) for output in operation.outputs)

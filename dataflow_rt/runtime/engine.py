@@ -78,14 +78,15 @@ class Engine:
         check_shapes(self.graph, [entry and entry[1] for entry in signature])
         slices = self._slices(signature)
         if self.row_axes is None or len(slices) < 2:
-            return (self._part(None, signature, self.lanes),)
-        lanes = max(1, self.lanes // len(slices))
+            return (self._part(None, signature, self.threads),)
+        cores = self.threads // min(self.lanes, len(slices))
         return tuple(
-            self._part(rows, with_batch_size(self.row_axes, signature, len(rows)), lanes) for rows in slices
+            self._part(rows, with_batch_size(self.row_axes, signature, len(rows)), cores) for rows in slices
         )
 
-    def _part(self, rows: range | None, signature: Signature, lanes: int) -> Part:
-        key = (signature, self.options.granularity, lanes)
+    def _part(self, rows: range | None, signature: Signature, cores: int) -> Part:
+        cut = "op" if self.options.granularity == "op" else "branches" if self.lanes > 1 else "whole"
+        key = (signature, cut, cores)
         return Part(rows, key, self.program.binding(*key))
 
     def _slices(self, signature: Signature) -> list[range]:
