@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from dataflow_rt.errors import Error, ExecutionError, InputError, ModelError
 
 if TYPE_CHECKING:
+    from dataflow_rt import onnx_backend
     from dataflow_rt.frontends.loading import load
     from dataflow_rt.ir.builder import GraphBuilder
     from dataflow_rt.ir.graph import Graph
+    from dataflow_rt.ops.custom import register_operator
     from dataflow_rt.runtime.compiler import compile
     from dataflow_rt.runtime.model import CompiledModel
 
@@ -24,6 +26,8 @@ __all__ = [
     "ModelError",
     "compile",
     "load",
+    "onnx_backend",
+    "register_operator",
 ]
 
 # Imported on first use, so that `import dataflow_rt` and `--help` stay quick.
@@ -33,10 +37,13 @@ _HOME_OF = {
     "GraphBuilder": "ir.builder",
     "compile": "runtime.compiler",
     "load": "frontends.loading",
+    "register_operator": "ops.custom",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)

@@ -92,7 +92,7 @@ def _elements(tensor: TensorProto, count: int, storage: Storage) -> np.ndarray:
         _counted(data, size // data.itemsize)
     if dtype == np.bool_:
         return data != 0
-    return (_unpack(data, bits)[:count] if bits < 8 else data).view(dtype)
+    return (unpack_bits(data, bits)[:count] if bits < 8 else data).view(dtype)
 
 
 def _counted(values: np.ndarray, count: int) -> np.ndarray:
@@ -101,7 +101,7 @@ def _counted(values: np.ndarray, count: int) -> np.ndarray:
     return values
 
 
-def _unpack(data: np.ndarray, bits: int) -> np.ndarray:
+def unpack_bits(data: np.ndarray, bits: int) -> np.ndarray:
     """Split a stream of bits, lowest first, into fields of one byte each."""
     if bits == 6:
         groups = np.pad(data, (0, -data.size % 3)).reshape(-1, 3).astype(np.uint32)
