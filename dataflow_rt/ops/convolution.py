@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from dataflow_rt.ir.dims import Dim, Shape, differ, product
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import float_dtype, promote
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import common_dtype, leading_axis, require_rank, require_shape
+from dataflow_rt.ops.rules import leading_axis, require_rank, require_shape
 from dataflow_rt.ops.windows import Window, kernel_of, pad_for, patches, resolve_window, spatial_sizes
-from dataflow_rt.ops.working import PRODUCT_BLOCK, blocks, widen
+from dataflow_rt.ops.working import PRODUCT_BLOCK, blocks
 
 
 def check_groups(name: str, count: Dim, group: int) -> None:
@@ -85,7 +86,7 @@ def per_channel(values: Array, rank: int) -> Array:
     return values.reshape(values.size, *(1,) * (rank - 2))
 
 
-@operator("Conv", shape=conv_shape, dtype=common_dtype, rows=leading_axis, flops=conv_flops)
+@operator("Conv", shape=conv_shape, dtype=float_dtype, rows=leading_axis, flops=conv_flops)
 def conv(
     xp: Namespace,
     x: Array,
@@ -100,7 +101,7 @@ def conv(
     strides: Sequence[int] | None = None,
 ) -> Array:
     window = convolution_window(x, w, b, auto_pad, dilations, group, kernel_shape, pads, strides)
-    y = convolve(xp, widen(x), widen(w), window, group)
+    y = convolve(xp, promote(x), promote(w), window, group)
     if b is not None:
-        y += per_channel(widen(b), y.ndim)
+        y += per_channel(promote(b), y.ndim)
     return y.astype(x.dtype, copy=False)

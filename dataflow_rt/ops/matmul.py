@@ -8,16 +8,18 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, differ
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import float_dtype, integer_dtype, number_dtype, promote
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import (
     BatchAxes,
+    batch_at,
     broadcast_shapes,
-    common_dtype,
     require_broadcast,
+    require_indices,
     require_rank,
+    require_shape,
     rows_line_up,
 )
-from dataflow_rt.ops.working import widen
 
 
 def matrix_product(xp: Namespace, a: Array, b: Array) -> Array:
@@ -40,7 +42,7 @@ def magnitude(x: Array) -> int:
 def _product(xp: Namespace, a: Array, b: Array) -> Array:
     """The product, in a type at least as wide as the operands'."""
     if a.dtype.kind not in "iu":
-        return matrix_product(xp, widen(a), widen(b))
+        return matrix_product(xp, promote(a), promote(b))
     exact = exact_float(magnitude(a) * magnitude(b) * a.shape[-1])
     if exact is None:
         return matrix_product(xp, a, b)
@@ -73,7 +75,7 @@ def matmul_flops(a: TensorType, *_: TensorType | None) -> Dim:
     return 2 * a.shape[-1]
 
 
-@operator("MatMul", shape=matmul_shape, dtype=common_dtype, rows=matmul_rows, flops=matmul_flops)
+@operator("MatMul", shape=matmul_shape, dtype=number_dtype, rows=matmul_rows, flops=matmul_flops)
 def matmul(xp: Namespace, a: Array, b: Array) -> Array:
     matmul_shape(a, b)
     return _product(xp, a, b).astype(a.dtype, copy=False)
@@ -104,7 +106,7 @@ def _gemm_flops(a: TensorType, *_: TensorType | None, transA: int) -> Dim:
     return 2 * a.shape[0 if transA else 1]
 
 
-@operator("Gemm", shape=_gemm_shape, dtype=common_dtype, rows=_gemm_rows, flops=_gemm_flops)
+@operator("Gemm", shape=_gemm_shape, dtype=number_dtype, rows=_gemm_rows, flops=_gemm_flops)
 def gemm(
     xp: Namespace,
     a: Array,
@@ -124,3 +126,38 @@ def gemm(
         c = c.astype(y.dtype, copy=False)
         y = y + (c if beta == 1 else c * beta)
     return y.astype(a.dtype, copy=False)
+
+
+def _grouped_shape(
+    x: TensorType, weights: TensorType, indices: TensorType, bias: TensorType | None = None, *, transB: int
+) -> Shape:
+    require_rank("the input", x, 2)
+    require_rank("the weights", weights, 3)
+    require_rank("group_indices", indices, 2)
+    depth, columns = weights.shape[:0:-1] if transB else weights.shape[1:]
+    _check_depth(x.shape[1], depth)
+    require_shape("group_indices", indices, (x.shape[0], indices.shape[1]))
+    require_shape("the bias", bias, (weights.shape[0], columns))
+    return x.shape[0], indices.shape[1], columns
+
+
+def _grouped_dtype(
+    x: TensorType, weights: TensorType, indices: TensorType, bias: TensorType | None = None
+) -> np.dtype | None:
+    integer_dtype(indices)
+    return float_dtype(x, weights, bias)
+
+
+@operator(
+    "GroupedMatMul", shape=_grouped_shape, dtype=_grouped_dtype, rows=batch_at(0, None, 0), flops=matmul_flops
+)
+def grouped_matmul(
+    xp: Namespace, x: Array, weights: Array, indices: Array, bias: Array = None, *, transB: int = 0
+) -> Array:
+    y = xp.empty(_grouped_shape(x, weights, indices, bias, transB=transB), x.dtype)
+    require_indices("group_indices", indices, len(weights))
+    for group in xp.unique(indices).tolist():
+        rows, choices = xp.nonzero(indices == group)
+        part = _product(xp, x[rows], weights[group].T if transB else weights[group])
+        y[rows, choices] = part if bias is None else part + promote(bias[group])
+    return y

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from dataflow_rt.ir.dims import Shape
+from dataflow_rt.ir.dims import Dim, Shape
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.convolution import per_channel
+from dataflow_rt.ops.convolution import check_groups, per_channel
+from dataflow_rt.ops.elements import float_dtype, promote, promoting
+from dataflow_rt.ops.parameters import distinct_axes
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import (
     BatchAxes,
-    common_dtype,
+    across_axis,
     leading_axis,
     normalize_axis,
     require_broadcast,
+    require_choice,
     require_shape,
     rows_line_up,
+    same_shape_along,
 )
-from dataflow_rt.ops.working import blocks, widen, working_dtype
+from dataflow_rt.ops.working import around_axis, blocks, map_blocks
 
 
 def _mean_square(xp: Namespace, rows: Array) -> Array:
@@ -40,14 +45,14 @@ def _standardize(xp: Namespace, rows: Array, epsilon: float) -> tuple[Array, Arr
 
 def _as_rows(x: Array, axis: int, stash_type: np.dtype | None = None) -> Array:
     rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-    return rows.astype(working_dtype(x.dtype, stash_type), copy=False)
+    return rows.astype(np.float64) if stash_type == np.float64 else promote(rows)
 
 
 def _scale_and_shift(y: Array, scale: Array, bias: Array, dtype: np.dtype) -> Array:
     """Finish a normalised array, which is overwritten."""
-    y *= widen(scale)
+    y *= promote(scale)
     if bias is not None:
-        y += widen(bias)
+        y += promote(bias)
     return y.astype(dtype, copy=False)
 
 
@@ -63,8 +68,8 @@ def _batch_shapes(x: TensorType, *parameters: TensorType, training_mode: int) ->
 def _batch_dtypes(
     x: TensorType, scale: TensorType, bias: TensorType, mean: TensorType, variance: TensorType
 ) -> list[np.dtype | None]:
-    common_dtype(scale, bias)
-    return [x.dtype, *[common_dtype(mean, variance)] * 2]
+    float_dtype(scale, bias)
+    return [float_dtype(x), *[float_dtype(mean, variance)] * 2]
 
 
 def _batch_rows(axes: BatchAxes, *_: TensorType, training_mode: int) -> bool:
@@ -85,7 +90,7 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> Array:
     _batch_shapes(x, scale, bias, mean, variance, training_mode=training_mode)
-    values, running = widen(x), []
+    values, running = promote(x), []
     if training_mode:
         others = tuple(axis for axis in range(x.ndim) if axis != 1)
         count = math.prod(x.shape[axis] for axis in others)
@@ -93,11 +98,11 @@ def batch_normalization(
         y = values - per_channel(batch_mean, x.ndim)
         batch_variance = (y * y).sum(axis=others).reshape(mean.shape) / count
         for old, new in (mean, batch_mean), (variance, batch_variance):
-            running.append((widen(old) * momentum + new * (1 - momentum)).astype(old.dtype))
+            running.append((promote(old) * momentum + new * (1 - momentum)).astype(old.dtype))
         variance = batch_variance
     else:
         y = values - per_channel(mean.astype(values.dtype), x.ndim)
-    factor = widen(scale) / xp.sqrt(widen(variance) + epsilon)
+    factor = promote(scale) / xp.sqrt(promote(variance) + epsilon)
     return _scale_and_shift(y, per_channel(factor, x.ndim), per_channel(bias, x.ndim), x.dtype), *running
 
 
@@ -112,7 +117,7 @@ def _layer_shapes(
 
 
 def _layer_dtypes(*inputs: TensorType | None, stash_type: np.dtype | None) -> list[np.dtype | None]:
-    return [common_dtype(*inputs), *[np.dtype(np.float32 if stash_type is None else stash_type)] * 2]
+    return [float_dtype(*inputs), *[np.dtype(np.float32 if stash_type is None else stash_type)] * 2]
 
 
 def _layer_rows(axes: BatchAxes, x: TensorType, *parameters: TensorType | None, axis: int) -> bool:
@@ -138,3 +143,133 @@ def layer_normalization(
     y, *statistics = _standardize(xp, _as_rows(x, axis, stash_type), epsilon)
     stashed = (s.reshape(shape).astype(np.float32 if stash_type is None else stash_type) for s in statistics)
     return _scale_and_shift(y.reshape(x.shape), scale, bias, x.dtype), *stashed
+
+
+def _rms_dtype(x: TensorType, scale: TensorType) -> np.dtype | None:
+    float_dtype(x)
+    return float_dtype(scale)
+
+
+def _rms_shape(x: TensorType, scale: TensorType, *, axis: int) -> Shape:
+    return _layer_shapes(x, scale, axis=axis)[0]
+
+
+@operator("RMSNormalization", shape=_rms_shape, dtype=_rms_dtype, rows=_layer_rows, flops=lambda *_: 4)
+def rms_normalization(
+    xp: Namespace,
+    x: Array,
+    scale: Array,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype | None = None,
+) -> Array:
+    _rms_shape(x, scale, axis=axis)
+    rows = _as_rows(x, axis, stash_type)
+    y = rows * (1 / xp.sqrt(_mean_square(xp, rows) + epsilon))
+    return _scale_and_shift(y.reshape(x.shape), scale, None, scale.dtype)
+
+
+def _channels(x: TensorType) -> Dim:
+    if len(x.shape) < 2:
+        raise ValueError(f"the input must have a batch and channels, and has shape {x.shape}")
+    return x.shape[1]
+
+
+def _group_shape(x: TensorType, scale: TensorType, bias: TensorType, *, num_groups: int = 1) -> Shape:
+    check_groups("channels", _channels(x), num_groups)
+    require_shape("the scale", scale, x.shape[1:2])
+    require_shape("the bias", bias, x.shape[1:2])
+    return x.shape
+
+
+@operator("GroupNormalization", shape=_group_shape, dtype=float_dtype, rows=leading_axis, flops=lambda *_: 8)
+def group_normalization(
+    xp: Namespace,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: np.dtype | None = None,
+) -> Array:
+    _group_shape(x, scale, bias, num_groups=num_groups)
+    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    y = _standardize(xp, _as_rows(groups, 2, stash_type), epsilon)[0].reshape(x.shape)
+    return _scale_and_shift(y, per_channel(scale, x.ndim), per_channel(bias, x.ndim), x.dtype)
+
+
+@operator(
+    "InstanceNormalization", shape=_group_shape, dtype=float_dtype, rows=leading_axis, flops=lambda *_: 8
+)
+def instance_normalization(
+    xp: Namespace, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
+) -> Array:
+    return group_normalization(xp, x, scale, bias, num_groups=_channels(x) or 1, epsilon=epsilon)
+
+
+def _lrn_shape(x: TensorType, *, size: int) -> Shape:
+    _channels(x)
+    if size < 1:
+        raise ValueError(f"size must be positive, and is {size}")
+    return x.shape
+
+
+@operator("LRN", shape=_lrn_shape, dtype=float_dtype, rows=leading_axis, flops=lambda x, *, size: size + 16)
+def local_response_normalization(
+    xp: Namespace, x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    def normalized(block: Array) -> Array:
+        block = promote(block)
+        squares = block * block
+        sums = squares.copy()
+        for shift in range(1, min(size // 2 + 1, block.shape[1])):
+            sums[:, :-shift] += squares[:, shift:]
+            if 2 * shift < size:
+                sums[:, shift:] += squares[:, :-shift]
+        return block * (sums * (alpha / size) + bias) ** -beta
+
+    _lrn_shape(x, size=size)
+    return map_blocks(xp, normalized, x.dtype, x)
+
+
+def _lp_dtype(x: TensorType, *, p: int) -> np.dtype | None:
+    require_choice("p", p, 1, 2)
+    return float_dtype(x)
+
+
+@operator("LpNormalization", shape=same_shape_along, dtype=_lp_dtype, rows=across_axis)
+def lp_normalization(xp: Namespace, x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    def normalized(block: Array) -> Array:
+        block = promote(block)
+        sums = (xp.abs(block) if p == 1 else block * block).sum(axis=1, keepdims=True)
+        return block / xp.where(sums == 0, math.inf, sums if p == 1 else xp.sqrt(sums))
+
+    return map_blocks(xp, normalized, x.dtype, around_axis(x, normalize_axis(axis, x.ndim))).reshape(x.shape)
+
+
+def _reduced_axes(x: TensorType, axes: Sequence[int] | None) -> tuple[int, ...]:
+    return distinct_axes((0, 2, 3) if axes is None else axes or range(len(x.shape)), len(x.shape))
+
+
+def _mean_variance_shape(x: TensorType, *, axes: Sequence[int] | None) -> Shape:
+    _reduced_axes(x, axes)
+    return x.shape
+
+
+def _mean_variance_rows(batch: BatchAxes, x: TensorType, *, axes: Sequence[int] | None) -> bool:
+    return batch[0] not in _reduced_axes(x, axes)
+
+
+@operator(
+    "MeanVarianceNormalization", shape=_mean_variance_shape, dtype=float_dtype, rows=_mean_variance_rows
+)
+@promoting
+def mean_variance_normalization(
+    xp: Namespace, x: Array, *, axes: Sequence[int] | None = None, epsilon: float = 1e-9
+) -> Array:
+    axes = _reduced_axes(x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    centred = x - x.sum(axis=axes, keepdims=True) / count
+    return centred / (xp.sqrt((centred * centred).sum(axis=axes, keepdims=True) / count) + epsilon)

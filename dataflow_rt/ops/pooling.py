@@ -10,10 +10,11 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, product
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import float_dtype, number_dtype, promote
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import BatchAxes, leading_axis, require_choice
 from dataflow_rt.ops.windows import Window, pad_for, patches, resolve_window, spatial_sizes
-from dataflow_rt.ops.working import CACHED_BLOCK, blocks, widen
+from dataflow_rt.ops.working import CACHED_BLOCK, blocks
 
 # From this many taps along an axis, one reduction over whole windows beats a pass for each tap.
 _LONG_KERNEL = 32
@@ -104,7 +105,7 @@ def _max_pool_rows(axes: BatchAxes, x: TensorType, *, output_count: int) -> bool
 @operator(
     "MaxPool",
     shape=_pool_shapes,
-    dtype=lambda x: [x.dtype, np.int64],
+    dtype=lambda x: [number_dtype(x), np.int64],
     rows=_max_pool_rows,
     flops=_pool_flops,
 )
@@ -122,7 +123,7 @@ def max_pool(
     output_count: int = 1,
 ) -> Array:
     window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
-    values, lowest = (x, np.iinfo(x.dtype).min) if x.dtype.kind in "iu" else (widen(x), -math.inf)
+    values, lowest = (x, np.iinfo(x.dtype).min) if x.dtype.kind in "iu" else (promote(x), -math.inf)
     maxima = _reduce_windows(xp, values, window, lowest, "max")
     y = maxima.astype(x.dtype, copy=False)
     return y if output_count == 1 else (y, _indices_of_maxima(xp, values, maxima, window, storage_order))
@@ -143,7 +144,7 @@ def _window_counts(window: Window, spatial: Sequence[int], count_include_pad: in
     return np.maximum(counts, 1)
 
 
-@operator("AveragePool", shape=_pool_shapes, rows=leading_axis, flops=_pool_flops)
+@operator("AveragePool", shape=_pool_shapes, dtype=float_dtype, rows=leading_axis, flops=_pool_flops)
 def average_pool(
     xp: Namespace,
     x: Array,
@@ -157,12 +158,18 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Array:
     window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
-    y = _reduce_windows(xp, widen(x), window, 0, "sum")
+    y = _reduce_windows(xp, promote(x), window, 0, "sum")
     y /= xp.asarray(_window_counts(window, x.shape[2:], count_include_pad), y.dtype)
     return y.astype(x.dtype, copy=False)
 
 
-@operator("LpPool", shape=_pool_shapes, rows=leading_axis, flops=_pool_flops)
+def _lp_dtype(x: TensorType, *, p: int) -> np.dtype | None:
+    if p <= 0:
+        raise ValueError(f"p must be positive, and is {p}")
+    return float_dtype(x)
+
+
+@operator("LpPool", shape=_pool_shapes, dtype=_lp_dtype, rows=leading_axis, flops=_pool_flops)
 def lp_pool(
     xp: Namespace,
     x: Array,
@@ -176,7 +183,7 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Array:
     window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
-    sums = _reduce_windows(xp, xp.abs(widen(x)) ** p, window, 0, "sum")
+    sums = _reduce_windows(xp, xp.abs(promote(x)) ** p, window, 0, "sum")
     return (sums ** (1 / p)).astype(x.dtype, copy=False)
 
 
@@ -191,10 +198,10 @@ def _global_flops(x: TensorType) -> Dim:
 
 
 def _planes(x: Array) -> Array:
-    return widen(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return promote(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
-@operator("GlobalAveragePool", shape=_global_shape, rows=leading_axis, flops=_global_flops)
+@operator("GlobalAveragePool", shape=_global_shape, dtype=float_dtype, rows=leading_axis, flops=_global_flops)
 def global_average_pool(xp: Namespace, x: Array) -> Array:
     shape, planes = _global_shape(x), _planes(x)
     # A product with ones is quick in either memory order, and on short planes.
@@ -208,7 +215,7 @@ def global_max_pool(xp: Namespace, x: Array) -> Array:
     return _planes(x).max(axis=2).reshape(shape).astype(x.dtype, copy=False)
 
 
-@operator("GlobalLpPool", shape=_global_shape, rows=leading_axis, flops=_global_flops)
+@operator("GlobalLpPool", shape=_global_shape, dtype=_lp_dtype, rows=leading_axis, flops=_global_flops)
 def global_lp_pool(xp: Namespace, x: Array, *, p: int = 2) -> Array:
     shape = _global_shape(x)
     return ((xp.abs(_planes(x)) ** p).sum(axis=2) ** (1 / p)).reshape(shape).astype(x.dtype, copy=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import zip_longest
 from typing import TypeAlias
@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dataflow_rt.ir.dims import Shape, broadcast_dims, differ
-from dataflow_rt.ir.types import TensorType
+from dataflow_rt.ir.types import Array, TensorType
 
 # For each input, the axis that carries the batch, or None.
 BatchAxes: TypeAlias = Sequence[int | None]
@@ -28,6 +28,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def same_shape(x: TensorType, *_: TensorType | None) -> Shape:
+    return x.shape
+
+
+def same_shape_along(x: TensorType, *, axis: int) -> Shape:
+    normalize_axis(axis, x.rank)
     return x.shape
 
 
@@ -83,7 +88,7 @@ def require_choice(name: str, value: object, *choices: object) -> None:
 
 
 def rows_line_up(axes: BatchAxes, inputs: Sequence[TensorType | None], from_end: int) -> bool:
-    """Whether inputs that broadcast together either carry the same rows at axis `-from_end`, or repeat there."""
+    """Whether each of some broadcast inputs carries the same rows at axis `-from_end`, or repeats there."""
     sizes = set()
     for axis, x in zip(axes, inputs, strict=False):
         if x is None:
@@ -105,3 +110,24 @@ def all_across_axis(axes: BatchAxes, *inputs: TensorType, axis: int) -> bool:
 def matrices_rows(axes: BatchAxes, x: TensorType, *_: TensorType | None) -> bool:
     """Row rule of an operator that works on the last two axes."""
     return axes[0] is not None and axes[0] < x.rank - 2 and all(axis is None for axis in axes[1:])
+
+
+def batch_at(*expected: int | None) -> Callable[..., bool]:
+    """The row rule that each input present carries the batch at its given axis, and any others do not."""
+
+    def rule(axes: BatchAxes, *inputs: TensorType | None) -> bool:
+        wanted = [*expected, *[None] * len(inputs)]
+        present = [
+            (x, axis, want) for x, axis, want in zip(inputs, axes, wanted, strict=False) if x is not None
+        ]
+        sizes = {x.shape[axis] for x, axis, _ in present if axis is not None}
+        return len(sizes) == 1 and all(axis == want for _, axis, want in present)
+
+    return rule
+
+
+def require_indices(name: str, indices: Array, count: int) -> None:
+    """Refuse indices outside `range(count)`, for operators that do not count from the end."""
+    for extreme in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not 0 <= extreme < count:
+            raise IndexError(f"{name} must be at least 0 and below {count}, and holds {extreme}")

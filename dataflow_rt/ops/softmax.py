@@ -4,25 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dataflow_rt.ir.dims import Shape
-from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ir.types import Array
+from dataflow_rt.ops.elements import float_dtype, promote
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import across_axis, normalize_axis
-from dataflow_rt.ops.working import around_axis, map_blocks, widen
-
-
-def _shape(x: TensorType, *, axis: int) -> Shape:
-    normalize_axis(axis, x.rank)
-    return x.shape
+from dataflow_rt.ops.rules import across_axis, normalize_axis, same_shape_along
+from dataflow_rt.ops.working import around_axis, map_blocks
 
 
 def _along(xp: Namespace, function: Callable[[Array], Array], x: Array, axis: int) -> Array:
     """Apply a function that works along axis 1 of three."""
     lines = around_axis(x, normalize_axis(axis, x.ndim))
-    return map_blocks(xp, lambda block: function(widen(block)), x.dtype, lines).reshape(x.shape)
+    return map_blocks(xp, lambda block: function(promote(block)), x.dtype, lines).reshape(x.shape)
 
 
-@operator("Softmax", shape=_shape, rows=across_axis, flops=lambda x: 16)
+@operator("Softmax", shape=same_shape_along, dtype=float_dtype, rows=across_axis, flops=lambda x: 16)
 def softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     def normalized(block: Array) -> Array:
         y = block - block.max(axis=1, keepdims=True)
@@ -33,7 +28,7 @@ def softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     return _along(xp, normalized, x, axis)
 
 
-@operator("LogSoftmax", shape=_shape, rows=across_axis, flops=lambda x: 16)
+@operator("LogSoftmax", shape=same_shape_along, dtype=float_dtype, rows=across_axis, flops=lambda x: 16)
 def log_softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     def normalized(block: Array) -> Array:
         y = block - block.max(axis=1, keepdims=True)
@@ -43,7 +38,7 @@ def log_softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     return _along(xp, normalized, x, axis)
 
 
-@operator("Hardmax", shape=_shape, rows=across_axis)
+@operator("Hardmax", shape=same_shape_along, dtype=float_dtype, rows=across_axis)
 def hardmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     def first_maximum(block: Array) -> Array:
         return block.argmax(axis=1)[:, None] == xp.arange(block.shape[1])[:, None]

@@ -1,4 +1,4 @@
-"""How the heavy operators work: in which precision, and on how much of a tensor at a time."""
+"""Cuts heavy work into blocks, which keeps temporaries small and in the cache."""
 
 from __future__ import annotations
 
@@ -16,15 +16,6 @@ CACHED_BLOCK = 1 << 16
 PRODUCT_BLOCK = 1 << 20
 # A GPU pays for each launch, so its blocks only bound memory.
 _DEVICE_BLOCK = 1 << 26
-
-
-def working_dtype(*dtypes: np.dtype | None) -> np.dtype:
-    """The float type to accumulate in: float32, or float64 if an operand has it."""
-    return np.dtype(np.float64 if any(d is not None and d == np.float64 for d in dtypes) else np.float32)
-
-
-def widen(x: Array) -> Array:
-    return x.astype(working_dtype(x.dtype), copy=False)
 
 
 def blocks(xp: Namespace, count: int, elements_each: int, limit: int = CACHED_BLOCK) -> Iterator[slice]:

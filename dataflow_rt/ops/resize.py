@@ -1,0 +1,279 @@
+"""Resize. Every mode is separable, so each axis is resampled in turn from a small table of taps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, is_nonnegative, names_in, unknown
+from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import integer_dtype, is_float, is_integer, is_number, promote
+from dataflow_rt.ops.interpolation import filter_taps
+from dataflow_rt.ops.parameters import distinct_axes, read_dims, read_sizes
+from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.rules import BatchAxes, require_choice, require_shape
+from dataflow_rt.ops.working import CACHED_BLOCK, blocks
+
+_CROP = "tf_crop_and_resize"
+# The last of these was dropped at opset 13, and has no equal among the others.
+_TRANSFORMATIONS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+    *(_CROP, "tf_half_pixel_for_nn"),
+)
+_ROUNDINGS = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How one axis changes. `scale` is None where it is just the ratio of the sizes."""
+
+    index: int
+    size: Any
+    new_size: Any
+    scale: float | None = None
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scales must be positive, and one is {scale}")
+    ratio = Fraction(scale)
+    if ratio.denominator <= 256:
+        return size * ratio.numerator // ratio.denominator
+    # In float32, as the scale is stored: 0.7 of 10 is 7, though the stored 0.7 is a little less.
+    return unknown() if isinstance(size, Sym) else int(np.float32(size) * np.float32(scale))
+
+
+def _resized_axes(
+    x: TensorType,
+    scales: TensorType | None,
+    sizes: TensorType | None,
+    axes: Sequence[int] | None,
+    policy: str,
+) -> list[_Axis]:
+    """The axes that the operands name, for types or arrays."""
+    axes = distinct_axes(axes or range(len(x.shape)), len(x.shape))
+    old = [x.shape[axis] for axis in axes]
+    # Older exporters pass an empty tensor for the one that is not used.
+    scales, sizes = (None if given is None or given.size == 0 else given for given in (scales, sizes))
+    require_shape("scales", scales, (len(axes),))
+    require_shape("sizes", sizes, (len(axes),))
+    factors: Sequence[Any] = [None] * len(axes)
+    if scales is not None and sizes is None:
+        try:
+            factors = read_dims(scales)
+            new = list(map(_scaled, old, factors))
+        except Undecided:
+            new = [unknown() for _ in axes]
+    elif sizes is not None and scales is None:
+        new = read_sizes(sizes)
+        if policy != "stretch" and any(isinstance(size, Sym) for size in old + new):
+            new = [unknown() for _ in axes]
+        elif policy != "stretch":
+            ratios = (Fraction(int(wanted), int(size)) for wanted, size in zip(new, old, strict=True))
+            ratio = min(ratios) if policy == "not_larger" else max(ratios)
+            new, factors = (
+                [int(ratio * int(size) + Fraction(1, 2)) for size in old],
+                [float(ratio)] * len(old),
+            )
+    else:
+        raise ValueError("it needs either scales or sizes, and not both")
+    if any(size == 0 and is_nonnegative(wanted - 1) for size, wanted in zip(old, new, strict=True)):
+        raise ValueError(f"an empty input cannot be resized to {tuple(new)}")
+    return list(map(_Axis, axes, old, new, factors))
+
+
+def _shape(
+    x: TensorType,
+    roi: TensorType | None = None,
+    scales: TensorType | None = None,
+    sizes: TensorType | None = None,
+    *,
+    axes: Sequence[int] | None,
+    coordinate_transformation_mode: str,
+    keep_aspect_ratio_policy: str,
+) -> Shape:
+    resized = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    if coordinate_transformation_mode == _CROP:
+        require_shape("roi", roi, (2 * len(resized),))
+    return _new_shape(x.shape, resized)
+
+
+def _new_shape(shape: Shape, resized: list[_Axis]) -> tuple[Any, ...]:
+    changes = {axis.index: axis.new_size for axis in resized}
+    return tuple(changes.get(index, size) for index, size in enumerate(shape))
+
+
+def _dtype(
+    x: TensorType,
+    roi: TensorType | None = None,
+    scales: TensorType | None = None,
+    sizes: TensorType | None = None,
+    *,
+    coordinate_transformation_mode: str,
+    keep_aspect_ratio_policy: str,
+    mode: str,
+    nearest_mode: str,
+) -> np.dtype | None:
+    require_choice("mode", mode, "nearest", "linear", "cubic")
+    require_choice("nearest_mode", nearest_mode, *_ROUNDINGS)
+    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, *_TRANSFORMATIONS)
+    require_choice(
+        "keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller"
+    )
+    if coordinate_transformation_mode == _CROP and roi is None:
+        raise ValueError(f"{_CROP} needs a roi")
+    if mode != "nearest" and x.dtype is not None and not is_number(x.dtype):
+        raise ValueError(f"{x.dtype} can only be resized in nearest mode")
+    integer_dtype(sizes)
+    return x.dtype
+
+
+def _rows(
+    batch: BatchAxes,
+    x: TensorType,
+    roi: TensorType | None = None,
+    scales: TensorType | None = None,
+    sizes: TensorType | None = None,
+    *,
+    axes: Sequence[int] | None,
+    coordinate_transformation_mode: str,
+    keep_aspect_ratio_policy: str,
+) -> bool:
+    if batch[0] is None or any(axis is not None for axis in batch[1:]):
+        return False
+    if sizes is not None and keep_aspect_ratio_policy == "stretch":
+        # The sizes may hold the batch size, but only as the size of the batch's own axis.
+        listed = distinct_axes(axes or range(x.rank), x.rank)
+        others = [size for axis, size in zip(listed, read_sizes(sizes), strict=False) if axis != batch[0]]
+        if names_in(others) & names_in([x.shape[batch[0]]]):
+            return False
+    return all(
+        axis.new_size == axis.size and coordinate_transformation_mode != _CROP
+        for axis in _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
+        if axis.index == batch[0]
+    )
+
+
+def _positions(
+    axis: _Axis, transformation: str, crop: Sequence[float], real: type[np.floating]
+) -> np.ndarray:
+    """Where in the input each output index lies."""
+    index, size, new_size = np.arange(axis.new_size, dtype=real), real(axis.size), real(axis.new_size)
+    scale = new_size / size if axis.scale is None else real(axis.scale)
+    if transformation == _CROP:
+        start, end = map(real, crop)
+        if new_size == 1:
+            return index + 0.5 * (start + end) * (size - 1)
+        return start * (size - 1) + index * (end - start) * (size - 1) / (new_size - 1)
+    if transformation in ("align_corners", "pytorch_half_pixel") and new_size == 1:
+        return index
+    if transformation == "align_corners":
+        return index * (size - 1) / (new_size - 1)
+    if transformation == "asymmetric":
+        return index / scale
+    if transformation == "tf_half_pixel_for_nn":
+        return (index + 0.5) / scale
+    offset = size / 2 * (1 - new_size / (scale * size)) if transformation == "half_pixel_symmetric" else 0
+    return offset + (index + 0.5) / scale - 0.5
+
+
+def _weighted_taps(
+    axis: _Axis, positions: np.ndarray, mode: str, antialias: int, cubic_a: float, exclude_outside: int
+) -> tuple[np.ndarray, np.ndarray]:
+    stretch = max(1, 1 / (axis.scale or axis.new_size / axis.size)) if antialias else 1
+    whole, weights = filter_taps(np, positions, mode, cubic_a, stretch)
+    if exclude_outside:
+        weights = weights * ((whole >= 0) & (whole < axis.size))
+    return whole, weights / weights.sum(axis=0)
+
+
+def _resample(xp: Namespace, axis: int, indices: Array, weights: Array, x: Array) -> Array:
+    """`axis` counts from the end, and there are no weights for the nearest element."""
+    if weights is None:
+        return xp.take(x, indices[0], axis=axis)
+    y = None
+    for index, weight in zip(indices, weights, strict=True):
+        term = xp.take(x, index, axis=axis)
+        term *= weight.reshape(-1, *(1,) * (-axis - 1))
+        y = term if y is None else xp.add(y, term, out=y)
+    return y
+
+
+def _restore(xp: Namespace, y: Array, dtype: np.dtype) -> Array:
+    if is_integer(dtype) and is_float(y.dtype):
+        return xp.clip(xp.rint(y), np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return y
+
+
+@operator("Resize", shape=_shape, dtype=_dtype, rows=_rows, shape_inputs=(3,), flops=lambda *_: 4)
+def resize(
+    xp: Namespace,
+    x: Array,
+    roi: Array = None,
+    scales: Array = None,
+    sizes: Array = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Array:
+    resized = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
+    y = xp.empty(_new_shape(x.shape, resized), x.dtype)
+    if not y.size:
+        return y
+    bounds = [0, 1] * len(resized)
+    if coordinate_transformation_mode == _CROP:
+        require_shape("roi", roi, (2 * len(resized),))
+        bounds = np.reshape(roi.tolist(), (2, -1)).T.ravel().tolist()
+    working = np.result_type(promote(x[:0]).dtype, np.float32) if mode != "nearest" else x.dtype
+    steps, outside = {}, {}
+    for order, axis in enumerate(resized):
+        crop = bounds[2 * order : 2 * order + 2]
+        if axis.new_size == axis.size and axis.scale in (None, 1) and crop == [0, 1]:
+            continue
+        # Which side of a tie is nearest, or inside a crop, is decided in float32, as exporters expect.
+        exact = mode != "nearest" and coordinate_transformation_mode != _CROP
+        positions = _positions(
+            axis, coordinate_transformation_mode, crop, np.float64 if exact else np.float32
+        )
+        if coordinate_transformation_mode == _CROP:
+            outside[axis.index] = ~((positions >= 0) & (positions <= axis.size - 1))
+        if mode == "nearest":
+            whole, weights = _ROUNDINGS[nearest_mode](positions)[None], None
+        else:
+            whole, shares = _weighted_taps(axis, positions, mode, antialias, cubic_coeff_a, exclude_outside)
+            weights = xp.asarray(shares, working)
+        indices = xp.asarray(np.nan_to_num(whole).clip(0, axis.size - 1).astype(np.intp))
+        steps[axis] = partial(_resample, xp, axis.index - x.ndim, indices, weights)
+
+    # Gathers along inner axes are the slow ones, so they go where the tensor is smallest.
+    ordered = sorted(
+        steps, key=lambda axis: (1, -axis.index) if axis.new_size > axis.size else (0, axis.index)
+    )
+    first = min((axis.index for axis in steps), default=x.ndim)
+    sources, targets = x.reshape(-1, *x.shape[first:]), y.reshape(-1, *y.shape[first:])
+    for block in blocks(xp, len(sources), max(x.size, y.size) // len(sources), CACHED_BLOCK):
+        part = sources[block].astype(working, copy=False)
+        for axis in ordered:
+            part = steps[axis](part)
+        targets[block] = _restore(xp, part, x.dtype)
+    for index, mask in outside.items():
+        xp.moveaxis(y, index, 0)[xp.asarray(mask)] = extrapolation_value
+    return y
