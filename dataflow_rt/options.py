@@ -10,6 +10,7 @@ from dataflow_rt.errors import Error
 
 EXECUTOR_NAMES = ("linear", "dataflow", "parallel")
 GRANULARITIES = ("auto", "op")
+PLANNER_NAMES = ("auto", "bump", "first-fit", "largest-first")
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 
 
@@ -22,11 +23,13 @@ class Options:
     precision: str = "float32"
     memory_limit: int | None = None
     poison: bool = False
+    planner: str = "auto"
 
     def __post_init__(self) -> None:
         _check_choice("executor", self.executor, EXECUTOR_NAMES)
         _check_choice("granularity", self.granularity, GRANULARITIES)
         _check_choice("precision", self.precision, PRECISIONS)
+        _check_choice("planner", self.planner, PLANNER_NAMES)
         if not self.backends:
             raise Error("backend must name at least one backend")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):

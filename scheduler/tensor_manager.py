@@ -13,21 +13,14 @@ from dataflow_rt.scheduler.memory import Memory
 
 # An arena that has been over twice too large for this many leases is given back.
 _LEASES_BEFORE_SHRINKING = 32
+_SMALL_BYTES = 1 << 20
 
 
 class _Arena:
     def __init__(self) -> None:
         self.lock = Lock()
-        self._block: Any = None
-        self._oversized_leases = 0
-
-    def block(self, memory: Memory, nbytes: int) -> Any:
-        held = -1 if self._block is None else len(self._block)
-        self._oversized_leases = self._oversized_leases + 1 if held > max(2 * nbytes, 1 << 20) else 0
-        if held < nbytes or self._oversized_leases > _LEASES_BEFORE_SHRINKING:
-            self._block = None
-            self._block = memory.allocate_arena(nbytes)
-        return self._block
+        self.block: Any = None
+        self.oversized_leases = 0
 
 
 class TensorManager(ForkAware):
@@ -51,9 +44,29 @@ class TensorManager(ForkAware):
         outputs: list[Any] = []
         # A plain lock for each arena: unlike a semaphore or a queue, Ctrl-C cannot leak it.
         with arena.lock:
-            function.run(inputs, outputs, (arena.block(self._memory, arena_bytes),))
+            block = arena.block
+            if block is not None and arena_bytes <= len(block) <= max(2 * arena_bytes, _SMALL_BYTES):
+                arena.oversized_leases = 0
+            else:
+                del block
+                block = self._resize(arena, arena_bytes)
+            function.run(inputs, outputs, (block,))
         return outputs
 
     def release(self) -> None:
         """Free the arenas. One that is out goes when its task ends."""
         self.renew()
+
+    def _resize(self, arena: _Arena, nbytes: int) -> Any:
+        block = arena.block
+        if block is not None and len(block) >= nbytes:
+            arena.oversized_leases += 1
+            if arena.oversized_leases <= _LEASES_BEFORE_SHRINKING:
+                return block
+            for other in self._arenas:  # Small calls may never lease these, which would then stay large.
+                if not other.lock.locked():
+                    other.block = None
+        arena.block = block = None  # Freed first, so that the old and the new are never both held.
+        arena.block = block = self._memory.allocate_arena(nbytes)
+        arena.oversized_leases = 0
+        return block

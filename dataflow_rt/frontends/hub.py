@@ -10,7 +10,7 @@ from dataflow_rt.errors import ModelError
 HUB_SCHEME = "hf://"
 
 
-def download(address: str) -> Path:
+def download(address: str, weights: bool = True) -> Path:
     """The local file. `hf://org/repo@revision/file` pins a branch, tag or commit."""
     parts = address.removeprefix(HUB_SCHEME).split("/")
     if len(parts) < 3 or not all(parts) or ".." in parts:
@@ -18,7 +18,7 @@ def download(address: str) -> Path:
     repository, _, revision = "/".join(parts[:2]).partition("@")
     name = "/".join(parts[2:])
     path = _fetch(repository, name, revision or None)
-    if path.suffix == ".onnx":
+    if weights and path.suffix == ".onnx":
         from dataflow_rt.frontends.onnx.reader import weight_files
 
         # The cache names a snapshot's folder by its commit. The weights must come from the same one.

@@ -47,10 +47,13 @@ def load(source: Any) -> Graph:
     )
 
 
-def locate(source: Any) -> Any:
-    """The local `Path` of a model given by path or `hf://` address. Any other source is returned as it is."""
+def locate(source: Any, weights: bool = True) -> Any:
+    """The local `Path` of a model given by path or `hf://` address. Any other source is returned as it is.
+
+    Without `weights`, only the model's own file is downloaded, and it is not parsed.
+    """
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
-        return download(source)
+        return download(source, weights)
     return Path(source) if isinstance(source, str | os.PathLike) else source
 
 

@@ -175,6 +175,19 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return sum(factor * math.prod(map(atom_value, monomial)) for monomial, factor in _terms(dim).items())
 
 
+def renamed(dim: Dim, rename: Callable[[str], str]) -> Dim:
+    """The same expression over other names, built in an order that depends only on those."""
+
+    def new_atom(atom: _Atom) -> Dim:
+        if not atom.function:
+            return symbol(rename(atom.text))
+        a, b = (renamed(argument, rename) for argument in atom.arguments)
+        return (_apply if atom.function == "floordiv" else _commutative)(atom.function, a, b)
+
+    terms = [factor * product(map(new_atom, monomial)) for monomial, factor in _terms(dim).items()]
+    return sum(sorted(terms, key=str))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

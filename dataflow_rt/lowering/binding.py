@@ -13,9 +13,11 @@ from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.lowering.generate import generate
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.reference import TransferFunction
+from dataflow_rt.lowering.reorder import reorder
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.lowering.specialize import specialize
 from dataflow_rt.lowering.tensor_builder import TensorBuilder, describe
+from dataflow_rt.scheduler.budget import charging
 from dataflow_rt.scheduler.function import IFunction
 from dataflow_rt.scheduler.partition import Node, partition
 from dataflow_rt.scheduler.plan import TaskPlan
@@ -71,7 +73,7 @@ def input_types(graph: Graph, signature: Signature) -> list[TensorType]:
 
 def bind(program: Program, signature: Signature, cut: str, cores: int) -> Binding:
     """`cut` makes a task of each "op", of each of the "branches" that pay on `cores`, or of the "whole"."""
-    graph = specialize(program.graph, input_types(program.graph, signature))
+    graph = reorder(specialize(program.graph, input_types(program.graph, signature)))
     lanes = cores if cut == "branches" else 1
     groups = [[operation] for operation in graph.operations] if cut == "op" else _cut(program, graph, lanes)
     group_of = {x: index for index, group in enumerate(groups) for op in group for x in op.outputs}
@@ -139,6 +141,9 @@ def _bind_task(
                 plain = for_caller or (operand in graph.outputs and operand.type.is_static)
                 layouts[operand] = builder.export(site, operand, plain).order
     plan = builder.plan()
+    if program.budget:
+        results = [x for operand, x in zip(outputs, plan.outputs, strict=True) if operand in graph.outputs]
+        plan = charging(plan, program.budget, results if program.is_top_level else ())
     task = BoundTask(
         name, tuple(inputs), tuple(outputs), plan, backend.sequence(plan), program.managers[name]
     )

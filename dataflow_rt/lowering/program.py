@@ -15,6 +15,7 @@ from dataflow_rt.lowering.binding import Binding, Signature, bind, signature_of
 from dataflow_rt.lowering.generate import Bodies
 from dataflow_rt.lowering.packings import PackingStore
 from dataflow_rt.ops.registry import find_operator
+from dataflow_rt.scheduler.budget import Budget, BudgetedManager
 from dataflow_rt.scheduler.tensor_manager import TensorManager
 
 T = TypeVar("T")
@@ -32,13 +33,20 @@ class Program:
         store: PackingStore,
         threads: int,
         is_top_level: bool = True,
+        budget: Budget | None = None,
     ) -> None:
         self.graph = graph
         self.backends = backends
         self.store = store
         self.threads = threads
         self.is_top_level = is_top_level
-        self.managers = {name: TensorManager(backend.memory, threads) for name, backend in backends.items()}
+        self.budget = budget
+        self.managers = {
+            name: BudgetedManager(backend.memory, budget)
+            if budget
+            else TensorManager(backend.memory, threads)
+            for name, backend in backends.items()
+        }
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
         self._bodies: dict[Graph, Program] = {}
 
@@ -86,7 +94,7 @@ class Program:
 
     def _child(self, graph: Graph, operation: Operation) -> Program:
         name = self.backend_name(operation)
-        return Program(graph, {name: self.backends[name]}, self.store, self.threads, is_top_level=False)
+        return Program(graph, {name: self.backends[name]}, self.store, self.threads, False, self.budget)
 
 
 def _alone(operation: Operation) -> Graph:

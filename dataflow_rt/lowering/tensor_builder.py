@@ -153,7 +153,7 @@ class TensorBuilder:
 
     def plan(self) -> TaskPlan:
         """Called after the last kernel is generated, so that extra tensors are planned with the rest."""
-        return plan_task(self.steps, self._inputs, self._outputs)
+        return plan_task(self.steps, self._inputs, self._outputs, self.backend.options.planner)
 
     def _place_in_concat(self, operand: Operand, order: Sequence[int], fits: Fits) -> Tensor | None:
         concat = self._concat_of.get(operand)

@@ -70,7 +70,7 @@ class CompiledModel:
                     f"input {operand.name!r} ({operand.type}) cannot be planned with shape {shape}"
                 )
             signature.append((operand.type.dtype, tuple(map(int, shape))))
-        return report_memory(engine.parts(tuple(signature)), engine.lanes)
+        return report_memory(engine.parts(tuple(signature)), engine.lanes, self.options.memory_limit)
 
     def close(self) -> None:
         """Finish what was submitted, and free the threads, arenas and weights."""
@@ -103,8 +103,8 @@ class CompiledModel:
 
     def _execute(self, engine: Engine, values: list[Array]) -> dict[str, Array]:
         parts = engine.parts(signature_of(values))
-        if len(parts) == 1 and len(parts[0].binding.tasks) == 1:
-            results: Sequence[Array] = parts[0].binding.run_in_order(values)
+        if len(parts) == 1 and (run := parts[0].run):
+            results: Sequence[Array] = run(values)
         else:
             results = self._executor.execute(*engine.task_graph(parts, values))
         return dict(zip(engine.graph.output_names, results, strict=True))

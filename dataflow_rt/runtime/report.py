@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dataflow_rt.lowering.binding import Binding
-from dataflow_rt.runtime.engine import Part
-from dataflow_rt.scheduler.lifetimes import Lifetime, live_bytes
+from dataflow_rt.runtime.division import Part, runs_alone
+from dataflow_rt.runtime.footprint import between_tasks, held_bytes, peak_bytes
 
 
 @dataclass(frozen=True)
@@ -22,37 +22,54 @@ class MemoryPlan:
     """What they would take if no tensor's memory were reused."""
     constant_bytes: int
     """The weights that the functions read, as packed."""
+    slices: int = 1
+    """The parts that the batch is cut into."""
+    slices_at_once: int = 1
+    dynamic_tensors: int = 0
+    """How many tensors of one slice have sizes that only the run will show."""
 
 
-def report_memory(parts: Sequence[Part], lanes: int) -> MemoryPlan:
-    binding = max(parts, key=lambda part: len(part.rows or ())).binding
+def report_memory(parts: Sequence[Part], lanes: int, limit: int | None = None) -> MemoryPlan:
+    binding = largest_binding(parts)
     copies = min(lanes, len(parts))
-    inside = [[task.plan.lifetimes[buffer] for buffer in task.plan.offsets] for task in binding.tasks]
-    between = _between_tasks(binding)
-    held = live_bytes([*between, Lifetime(0, len(inside) - 1, 0)])
-    arenas = sorted((task.plan.arena_bytes for task in binding.tasks), reverse=True)[
-        : max(1, lanes // copies)
-    ]
-    bound = max(max(live_bytes(own), default=0) + other for own, other in zip(inside, held, strict=True))
-    unshared = sum(lifetime.nbytes for lifetimes in (*inside, between) for lifetime in lifetimes)
+    if limit is not None:
+        copies = 1 if runs_alone(binding) else min(copies, limit // max(peak_bytes(binding), 1))
+    own_lanes = lanes // copies if limit is None else 1
+    own = [max(task.plan.live_bytes(), default=0) for task in binding.tasks]
+    bound = max(map(sum, zip(own, held_bytes(binding), strict=True)))
+    inside = [task.plan.lifetimes[buffer] for task in binding.tasks for buffer in task.plan.offsets]
+    unshared = sum(lifetime.nbytes for lifetime in (*inside, *between_tasks(binding)))
     return MemoryPlan(
-        copies * (sum(arenas) + max(held)), copies * bound, copies * unshared, _constant_bytes(binding)
+        copies * peak_bytes(binding, own_lanes),
+        copies * bound,
+        copies * unshared,
+        _constant_bytes({part.binding for part in parts}),
+        len(parts),
+        copies,
+        sum(not x.type.is_static for operation in binding.graph.operations for x in operation.outputs),
     )
 
 
-def _between_tasks(binding: Binding) -> list[Lifetime]:
-    last = {operand: index for index, task in enumerate(binding.tasks) for operand in task.inputs}
-    return [
-        Lifetime(index, last[operand], tensor.buffer.nbytes or 0)
-        for index, task in enumerate(binding.tasks)
-        for operand, tensor in zip(task.outputs, task.plan.outputs, strict=True)
-        if operand not in binding.graph.outputs
-    ]
+def largest_binding(parts: Sequence[Part]) -> Binding:
+    return max(dict.fromkeys(part.binding for part in parts), key=peak_bytes)
 
 
-def _constant_bytes(binding: Binding) -> int:
-    buffers = {x.buffer for task in binding.tasks for step in task.plan.steps for x in step.tensors}
-    packings = {packing.key or id(packing): packing.nbytes for packing in binding.packings}
-    return sum(buffer.nbytes or 0 for buffer in buffers if buffer.constant is not None) + sum(
-        packings.values()
+def _constant_bytes(bindings: Iterable[Binding]) -> int:
+    """Each task describes a constant anew, so they are told apart by where they lie."""
+    stored: dict[object, int] = {}
+    computed = 0
+    for binding in bindings:
+        steps = (step for task in binding.tasks for step in task.plan.steps)
+        blocks = (x.buffer for step in steps for x in step.tensors if x.buffer.constant is not None)
+        read = {_address(buffer.constant): buffer.nbytes or 0 for buffer in blocks}
+        stored.update((packing.key, packing.nbytes) for packing in binding.packings if packing.key)
+        own = sum(packing.nbytes for packing in binding.packings if not packing.key)
+        computed = max(computed, own + sum(read.values()))
+    return computed + sum(stored.values())
+
+
+def _address(block: object) -> int:
+    interface = getattr(block, "__array_interface__", None) or getattr(
+        block, "__cuda_array_interface__", None
     )
+    return interface["data"][0] if interface else id(block)

@@ -15,6 +15,7 @@ import psutil
 from onnx import TensorProto
 
 from dataflow_rt.errors import ModelError
+from dataflow_rt.frontends.companions import will_read
 from dataflow_rt.frontends.onnx.limits import MOST_SPARSE_BYTES
 from dataflow_rt.frontends.onnx.wire import EMBEDDED_AT
 
@@ -77,6 +78,7 @@ class Storage:
             raise ValueError(f"its weight file {location!r} is a link that leaves the model's folder")
         if not file.is_file():
             raise ValueError(f"its weight file {location!r} is missing; keep it beside the model")
+        will_read(self._path.parent / checked_location(location))
         return file
 
 

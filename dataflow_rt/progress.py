@@ -1,0 +1,10 @@
+"""Says what a slow start is doing. `logging.getLogger("dataflow_rt").setLevel("ERROR")` silences it."""
+
+from __future__ import annotations
+
+import logging
+
+
+def announce(message: str) -> None:
+    # Python shows nothing below a warning unless logging is set up, and a silent wait looks like a hang.
+    logging.getLogger("dataflow_rt").warning("dataflow-rt: %s", message)
