@@ -1,7 +1,5 @@
 """The tuned CPU backend: Numba kernels with explicit vectors, packed weights and fused epilogues."""
 
-from dataflow_rt.lowering.backend import Backend
+from dataflow_rt.backends.cpu.backend import CpuBackend
 
-
-class CpuBackend(Backend):
-    pass
+__all__ = ["CpuBackend"]

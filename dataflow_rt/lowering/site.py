@@ -31,6 +31,7 @@ class Site:
 
     def __init__(self, builder: TensorBuilder, operation: Operation) -> None:
         self._builder = builder
+        self.backend = builder.backend
         self.operation = operation
         self.attributes = operation.attributes
         self.cores = builder.cores  # The most that one function may spread over.
@@ -70,7 +71,7 @@ class Site:
         return self._builder.request_packing(source, variant, nbytes, pack)
 
     def permute(self, source: Tensor, target: Tensor) -> None:
-        self._builder.backend.permute(self, source, target)
+        self.backend.permute(self, source, target)
 
     def emit(
         self,

@@ -1,0 +1,1 @@
+"""Kernel generators: each turns operations with concrete shapes into launches of kernels."""

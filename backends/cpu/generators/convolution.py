@@ -1,0 +1,128 @@
+"""Convolution on channels-last tensors: direct, depthwise or by Winograd, whichever costs least."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dataflow_rt.backends.cpu.generators import winograd
+from dataflow_rt.backends.cpu.generators.functions import epilogue
+from dataflow_rt.backends.cpu.generators.launching import (
+    channels_last,
+    has_adjacent_columns,
+    is_matrix,
+    row_count,
+    row_stride,
+)
+from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors, launch_product
+from dataflow_rt.backends.cpu.generators.pooling import launch_per_channel
+from dataflow_rt.backends.cpu.generators.weights import pack_constant, pack_now
+from dataflow_rt.backends.cpu.generators.windows import window_table
+from dataflow_rt.backends.cpu.host import LANES, round_up
+from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.lowering.packings import Packing
+from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.ops.windows import Window, resolve_window
+from dataflow_rt.scheduler.tensors import Tensor
+
+# With fewer channels than this, a tap is too short a run, and a whole line of taps is made one.
+_FEW_CHANNELS = 16
+
+
+def convolution(site: Site) -> None:
+    attributes = site.attributes["conv"]
+    batch, channels, *spatial = map(int, site.operand(0).type.shape)
+    filters, depth, *kernel = map(int, site.operand(1).type.shape)
+    geometry = {name: attributes[name] for name in ("auto_pad", "strides", "dilations", "pads")}
+    window = resolve_window(spatial, kernel, **geometry)
+    weights = site.operand(1).type.value
+    if weights is not None and depth == 1 and filters == channels > 1:
+        _depthwise(site, window, weights)
+    elif weights is not None and depth == channels and winograd.pays(window, batch, depth, filters):
+        winograd.convolve(site, window, weights)
+    else:
+        _direct(site, window, channels // depth, depth, filters)
+
+
+def _direct(site: Site, window: Window, groups: int, depth: int, filters: int) -> None:
+    order = channels_last(len(window.kernel) + 2)
+    columns = filters // groups
+    weights = _direct_weights(site, order, (groups, math.prod(window.kernel) * depth, columns))
+    if groups == 1 and depth < _FEW_CHANNELS and window.kernel[-1] > 1 and window.dilations[-1] == 1:
+        x = _padded_lines(site, site.input(0, order, any_strides), window)
+        depth *= window.kernel[-1]
+        window = replace(window, kernel=(*window.kernel[:-1], 1), pads_before=(*window.pads_before[:-1], 0))
+        is_pointwise = False
+    else:
+        x = site.input(0, order, has_adjacent_columns)
+        keeps_pixels = set(window.kernel + window.strides) == {1} and x.shape[1:-1] == window.output
+        is_pointwise = keeps_pixels and is_matrix(x)
+    bias, residual, y = epilogue_tensors(site, order)
+    launch_product(
+        site,
+        x,
+        weights,
+        y,
+        shape=(row_count(y), depth, columns),
+        groups=np.arange(groups)[:, None] * (depth, 1, columns),
+        strides=(row_stride(x) if is_pointwise else 0, row_stride(y)),
+        window=None if is_pointwise else window_table(window, x),
+        bias=bias,
+        residual=residual,
+    )
+
+
+def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, int]) -> Packing | Tensor:
+    groups, depth, columns = shape
+    value = site.operand(1).type.value
+    if value is None:
+        return pack_now(site, replace(site.input(1, order), shape=shape, strides=(columns * depth, 1, depth)))
+    return pack_constant(
+        site,
+        value,
+        "filters",
+        shape,
+        lambda w: w.transpose(order).reshape(groups, columns, depth).swapaxes(1, 2),
+    )
+
+
+def _padded_lines(site: Site, x: Tensor, window: Window) -> Tensor:
+    """A contiguous copy with zeros at the ends of its lines, where the taps of a line lie side by side."""
+    axis, before = len(x.shape) - 2, window.pads_before[-1]
+    after = max(0, window.reach[-1] - before - x.shape[axis])
+    if not before and not after and x.is_contiguous():
+        return x
+    padded = site.extra((*x.shape[:axis], before + x.shape[axis] + after, x.shape[-1]))
+    zero = Tensor.contiguous("zero", np.float32, (), np.zeros(4, np.uint8))
+    site.permute(x, padded.narrowed(axis, before, x.shape[axis]))
+    for start, length in (0, before), (before + x.shape[axis], after):
+        if length:
+            margin = padded.narrowed(axis, start, length)
+            site.permute(zero.broadcast_to(margin.shape), margin)
+    return padded
+
+
+def _depthwise(site: Site, window: Window, weights: np.ndarray) -> None:
+    order = channels_last(weights.ndim)
+    channels, taps = len(weights), math.prod(window.kernel)
+
+    def pack(w: np.ndarray) -> np.ndarray:
+        padded = np.pad(w.reshape(channels, taps), [(0, -channels % LANES), (0, 0)])
+        return padded.reshape(-1, LANES, taps).swapaxes(1, 2)
+
+    x = site.input(0, order, has_adjacent_columns)
+    bias, residual, y = epilogue_tensors(site, order)
+    launch_per_channel(
+        site,
+        load_kernel("depthwise.convolve"),
+        x,
+        window,
+        y,
+        weights=site.packed(weights, f"depthwise by {LANES}", 4 * taps * round_up(channels, LANES), pack),
+        bias=bias,
+        residual=residual,
+        residual_stride=row_stride(residual),
+        **epilogue(site.attributes["activation"]),
+    )

@@ -1,0 +1,63 @@
+"""Which native function computes an elementwise operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dataflow_rt.backends.cpu.native.layout import Code
+from dataflow_rt.ops.fused import Activation
+
+BINARY = {
+    "Add": Code.ADD,
+    "Sum": Code.ADD,
+    "Sub": Code.SUB,
+    "Mul": Code.MUL,
+    "Div": Code.DIV,
+    "Max": Code.MAX,
+    "Min": Code.MIN,
+    "PRelu": Code.PRELU,
+}
+UNARY = {
+    "Relu": Code.CLAMP,
+    "Clip": Code.CLAMP,
+    "Neg": Code.NEG,
+    "Abs": Code.ABS,
+    "Sqrt": Code.SQRT,
+    "Reciprocal": Code.RECIPROCAL,
+    "Exp": Code.EXP,
+    "Erf": Code.ERF,
+    "Tanh": Code.TANH,
+    "Sigmoid": Code.SIGMOID,
+    "HardSigmoid": Code.HARD_SIGMOID,
+    "LeakyRelu": Code.LEAKY_RELU,
+    "Gelu": Code.GELU,
+    "Swish": Code.SWISH,
+    "HardSwish": Code.HARD_SWISH,
+}
+POWERS = {2.0: Code.MUL, 3.0: Code.CUBE}
+
+
+class Function(NamedTuple):
+    code: int
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+def unary_function(
+    operator: str, attributes: Mapping[str, Any], parameters: Sequence[float | None]
+) -> Function:
+    if operator == "Relu":
+        return Function(Code.CLAMP, 0.0, math.inf)
+    if operator == "Clip":
+        low, high = (*parameters, None, None)[:2]
+        return Function(Code.CLAMP, -math.inf if low is None else low, math.inf if high is None else high)
+    if operator == "Gelu" and attributes["approximate"] == "tanh":
+        return Function(Code.GELU_TANH)
+    return Function(UNARY[operator], attributes.get("alpha", 0.0), attributes.get("beta", 0.0))
+
+
+def epilogue(activation: Activation | None) -> dict[str, Any]:
+    """The arguments by which a kernel takes its activation."""
+    return unary_function(*(activation or Activation("Clip", {})))._asdict()

@@ -1,0 +1,86 @@
+"""What all generators share: emitting a launch, and asking how a tensor lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dataflow_rt.backends.cpu.host import round_up
+from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
+from dataflow_rt.backends.cpu.native.loader import Kernel
+from dataflow_rt.ir.graph import Operation
+from dataflow_rt.lowering.site import Site
+from dataflow_rt.scheduler.tensors import Tensor, merge_axes
+
+FLOAT32 = np.dtype(np.float32)
+
+# One core's rough rates. They only decide what is worth sharing among threads.
+FLOPS_PER_SECOND = 1.5e11
+BYTES_PER_SECOND = 4e10
+# Sharing less than this costs more than it saves.
+LEAST_SPLIT_SECONDS = 4e-6
+
+
+def launch(
+    site: Site,
+    kernel: Kernel,
+    items: int,
+    writes: Tensor,
+    *,
+    flops: int = 0,
+    scratch_bytes: int = 0,
+    operator: str = "",
+    **arguments: Any,
+) -> None:
+    """Emit one launch. `scratch_bytes` is for each thread."""
+    reads = [x for x in dict.fromkeys(x for x in arguments.values() if isinstance(x, Tensor)) if x != writes]
+    traffic = sum(min(x.size * x.dtype.itemsize, x.buffer.nbytes or 0) for x in (*reads, writes))
+    seconds = max(flops / FLOPS_PER_SECOND, traffic / BYTES_PER_SECOND)
+    scratch = [site.extra((site.cores, round_up(scratch_bytes, 128)), np.uint8)] if scratch_bytes else []
+    places = {tensor: Place(base, 0) for base, tensor in enumerate((*reads, writes, *scratch), 1)}
+    launches = [Launch(kernel, items, seconds, next(iter(scratch), None), arguments)]
+    function = NativeFunction(site.backend.team, site.cores, launches, places)  # type: ignore[attr-defined]
+    site.emit(function, reads, [writes], scratch, operator)
+
+
+def is_float32(operation: Operation) -> bool:
+    return all(operand.type.dtype == FLOAT32 for operand in (*operation.operands, *operation.outputs))
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def has_adjacent_columns(tensor: Tensor) -> bool:
+    return tensor.shape[-1] == 1 or tensor.strides[-1] == 1
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    """Whether all axes but the last make rows at one stride, as in a Concat along the last."""
+    return has_adjacent_columns(tensor) and len(merge_axes(tensor.shape[:-1], tensor.strides[:-1])[0]) <= 1
+
+
+def row_stride(matrix: Tensor | None) -> int:
+    if matrix is None:
+        return 0
+    _, (strides,) = merge_axes(matrix.shape[:-1], matrix.strides[:-1])
+    return strides[0] if strides else matrix.shape[-1]
+
+
+def row_count(matrix: Tensor) -> int:
+    return math.prod(matrix.shape[:-1])
+
+
+def offsets_of(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """The offset of each index into a shape, in row-major order."""
+    offsets = np.zeros(1, np.int64)
+    for size, stride in zip(shape, strides, strict=False):
+        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+    return offsets
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)

@@ -1,0 +1,73 @@
+"""Pooling, and the launch that depthwise convolution shares with it."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from dataflow_rt.backends.cpu.generators.launching import (
+    channels_last,
+    has_adjacent_columns,
+    is_matrix,
+    launch,
+    row_count,
+    row_stride,
+)
+from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, tap_positions, window_table
+from dataflow_rt.backends.cpu.host import LANES, round_up
+from dataflow_rt.backends.cpu.native.loader import Kernel, load_kernel
+from dataflow_rt.lowering.site import Site
+from dataflow_rt.ops.windows import Window, resolve_window
+from dataflow_rt.scheduler.tensors import Tensor
+
+
+def launch_per_channel(
+    site: Site, kernel: Kernel, x: Tensor, window: Window, y: Tensor, **arguments: Any
+) -> None:
+    pixels, channels, taps = row_count(y), y.shape[-1], math.prod(window.kernel)
+    pixels_per_item = min(64, round_up(math.ceil(pixels / site.cores / 2), 8))
+    launch(
+        site,
+        kernel,
+        math.ceil(pixels / pixels_per_item),
+        y,
+        flops=8 * taps * y.size,
+        scratch_bytes=4 * round_up(channels, LANES) + POINTER_BYTES * taps * pixels_per_item,
+        x=x,
+        window=window_table(window, x),
+        pixels=pixels,
+        pixels_per_item=pixels_per_item,
+        channels=channels,
+        y=y,
+        y_stride=row_stride(y),
+        **arguments,
+    )
+
+
+def pooling(site: Site) -> None:
+    """MaxPool without indices, and AveragePool."""
+    order = channels_last(site.operand(0).type.rank)
+    x, y = site.input(0, order, has_adjacent_columns), site.output(0, order, is_matrix)
+    geometry = {
+        name: site.attributes[name] for name in ("auto_pad", "strides", "dilations", "pads", "ceil_mode")
+    }
+    window = resolve_window(x.shape[1:-1], site.attributes["kernel_shape"], **geometry)
+    takes_maximum = site.operation.type == "MaxPool"
+    factors = None if takes_maximum else _inverse_counts(window, x, site.attributes["count_include_pad"])
+    kernel = load_kernel("depthwise.pool", int(takes_maximum))
+    launch_per_channel(site, kernel, x, window, y, factors=factors, positions=math.prod(window.output))
+
+
+def _inverse_counts(window: Window, x: Tensor, includes_padding: bool) -> np.ndarray:
+    counts = []
+    for axis, size in enumerate(x.shape[1:-1]):
+        start, stop = (
+            (-window.pads_before[axis], size + window.pads_after[axis]) if includes_padding else (0, size)
+        )
+        positions = tap_positions(window, axis)
+        counts.append(((positions >= start) & (positions < stop)).sum(axis=0))
+    with np.errstate(divide="ignore"):
+        return (1 / reduce(np.multiply.outer, counts)).astype(np.float32)

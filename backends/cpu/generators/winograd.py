@@ -1,0 +1,98 @@
+"""When Winograd's convolution pays, and its weights and launch."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from dataflow_rt.backends.cpu.generators.blocking import Blocking
+from dataflow_rt.backends.cpu.generators.functions import epilogue
+from dataflow_rt.backends.cpu.generators.launching import channels_last, has_adjacent_columns, launch
+from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
+from dataflow_rt.backends.cpu.generators.weights import pack_constant
+from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
+from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, PANEL, TILE_ROWS, round_up
+from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.lowering.site import Site
+from dataflow_rt.ops.windows import Window
+
+# G, for the points 0, 1, -1, 2, -2 and infinity.
+_FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+# With fewer rows than this, a product takes as long as its weights take to arrive from memory.
+_MEMORY_BOUND_ROWS = 20
+# Transforming one channel of a tile costs as much as multiplying it by this many channels.
+_TRANSFORM_CHANNELS = 12
+
+
+def _tile_counts(window: Window) -> tuple[int, ...]:
+    return tuple(math.ceil(size / 4) for size in window.output)
+
+
+def pays(window: Window, batch: int, depth: int, filters: int) -> bool:
+    if window.kernel != (3, 3) or set(window.strides + window.dilations) != {1}:
+        return False
+    tiles, pixels = batch * math.prod(_tile_counts(window)), batch * math.prod(window.output)
+    weights, channels = depth * round_up(filters, LANES), round_up(depth, LANES) + round_up(filters, LANES)
+    cost = 36 * (max(tiles, _MEMORY_BOUND_ROWS) * weights + tiles * channels * _TRANSFORM_CHANNELS)
+    return cost < 0.9 * 9 * max(pixels, _MEMORY_BOUND_ROWS) * weights
+
+
+def _transform_filters(weights: np.ndarray) -> np.ndarray:
+    """[filters, depth, 3, 3] to [36, depth, filters]."""
+    both = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM).astype(np.float32)
+    with np.errstate(all="ignore"):
+        return both @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
+
+
+def _blocking(tiles: int, depth: int, filters: int, cores: int) -> Blocking:
+    """A block's transformed tiles stay in cache where they can; where not, it is long, to share its weights."""
+    fitting = CORE_CACHE_BYTES // 2 // (4 * 36 * (depth + filters))
+    most_tiles = fitting if fitting >= 2 * TILE_ROWS else 10 * TILE_ROWS
+    most_tiles = max(most_tiles, 4 * TILE_ROWS)
+    row_blocks = math.ceil(tiles / most_tiles)
+    if cores == 1:
+        return Blocking(row_blocks, 2, 1, PANEL, True)
+    if tiles >= cores * 4 * TILE_ROWS:
+        return Blocking(round_up(row_blocks, cores), 2, 1, PANEL, True)
+    column_blocks = min(math.ceil(filters / PANEL), cores)
+    row_blocks = min(math.ceil(tiles / 2), max(row_blocks, cores // column_blocks))
+    return Blocking(row_blocks, 2, column_blocks, PANEL, False)
+
+
+def convolve(site: Site, window: Window, weights: np.ndarray) -> None:
+    order = channels_last(4)
+    filters, depth = weights.shape[:2]
+    x = site.input(0, order, has_adjacent_columns)
+    bias, residual, y = epilogue_tensors(site, order)
+    counts = _tile_counts(window)
+    inputs = Window((6, 6), (4, 4), (1, 1), window.pads_before, window.pads_after, counts)
+    outputs = Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
+    tiles = x.shape[0] * math.prod(counts)
+    blocking = _blocking(tiles, depth, filters, site.cores)
+    most_tiles, most_columns = blocking.most_rows(tiles), blocking.most_columns(filters)
+    planes = 36 * (most_tiles * (round_up(depth, LANES) + most_columns) + 3 * LANES)
+    rows = round_up(max(depth, filters), LANES) + most_columns
+    launch(
+        site,
+        load_kernel("winograd.convolve"),
+        blocking.items,
+        y,
+        flops=2 * 36 * tiles * depth * filters,
+        scratch_bytes=4 * (planes + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
+        blocking=blocking.table(),
+        most_tiles=most_tiles,
+        most_columns=most_columns,
+        x=x,
+        window=window_table(inputs, x),
+        tiles=tiles,
+        depth=depth,
+        weights=pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters),
+        columns=filters,
+        bias=bias,
+        residual=residual,
+        residual_window=window_table(outputs, residual) if residual else None,
+        y=y,
+        y_window=window_table(outputs, y),
+        **epilogue(site.attributes["activation"]),
+    )

@@ -1,0 +1,32 @@
+"""The processor that kernels are compiled for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another."""
+
+from __future__ import annotations
+
+import os
+
+import llvmlite.binding as llvm
+
+CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in FEATURES.split(",")
+
+
+IS_X86 = llvm.get_process_triple().startswith("x86")
+
+# Floats in a vector: AVX-512, AVX2, or NEON and SSE.
+LANES = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4
+
+# A register tile is TILE_ROWS by TILE_VECTORS: 24 of 32 registers, or 12 of the 16 that older x86 has.
+TILE_ROWS = 6
+TILE_VECTORS = 2 if IS_X86 and LANES < 16 else 4
+PANEL = TILE_VECTORS * LANES
+
+# The cache that each core has to itself, as far as blocking relies on it.
+CORE_CACHE_BYTES = 1 << 20
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,70 @@
+"""Attention in one kernel, with the scores of a block of queries held in cache."""
+
+from __future__ import annotations
+
+import math
+
+from dataflow_rt.backends.cpu.kernels.gemm import multiply_plain, pack, padded, point_at_rows
+from dataflow_rt.backends.cpu.kernels.products import locate_block, moved
+from dataflow_rt.backends.cpu.kernels.rows import exponentiate, scale_row
+from dataflow_rt.backends.cpu.kernels.windows import fill_row
+from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, kernel
+from dataflow_rt.backends.cpu.native.pointers import as_rows
+from dataflow_rt.backends.cpu.native.simd import LANES, first_lane, splat
+
+
+@kernel
+def attend(
+    first: int,
+    last: int,
+    scratch: Floats,
+    blocking: Ints,
+    most_queries: int,
+    heads: Ints,
+    q: Floats,
+    q_stride: int,
+    queries: int,
+    depth: int,
+    keys: Floats,
+    key_depth_stride: int,
+    key_stride: int,
+    positions: int,
+    v: Floats,
+    v_stride: int,
+    v_column_stride: int,
+    width: int,
+    mask: Floats,
+    mask_stride: int,
+    scale: float,
+    nan_to_zero: int,
+    y: Floats,
+    y_stride: int,
+) -> None:
+    """`heads` has each head's offsets in q, keys, v, mask and y."""
+    pitch = padded(positions) + LANES
+    packed_keys = scratch
+    packed_values = packed_keys + depth * padded(positions)
+    scores = packed_values + positions * padded(width)
+    factors = scores + most_queries * pitch
+    table = as_rows(factors + padded(most_queries))
+    packed_head = -1
+    for item in range(first, last):
+        head, query, count, _, _ = locate_block(item, queries, width, blocking)
+        offsets = heads + 5 * head
+        if packed_head != head:
+            packed_head = head
+            pack(packed_keys, keys + offsets[1], depth, key_depth_stride, positions, key_stride)
+            pack(packed_values, v + offsets[2], positions, v_stride, width, v_column_stride)
+        point_at_rows(table, q + (offsets[0] + query * q_stride), q_stride, count)
+        multiply_plain(table, 0, count, depth, packed_keys, positions, scores, pitch, packed_values)
+        for row in range(count):
+            weights, addend = scores + row * pitch, moved(mask, offsets[3] + (query + row) * mask_stride)
+            factors[row] = 1 / first_lane(exponentiate(weights, weights, positions, scale, addend))
+            if nan_to_zero and math.isnan(factors[row]):
+                fill_row(weights, positions, 0.0)
+                factors[row] = 1
+        target = y + (offsets[4] + query * y_stride)
+        point_at_rows(table, scores, pitch, count)
+        multiply_plain(table, 0, count, positions, packed_values, width, target, y_stride, packed_keys)
+        for row in range(count):
+            scale_row(target + row * y_stride, width, splat(factors[row]))

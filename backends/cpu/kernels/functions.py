@@ -1,0 +1,219 @@
+"""Elementary functions on vectors. The polynomials are minimax fits; NaN passes through all of them."""
+
+from __future__ import annotations
+
+import math
+
+from dataflow_rt.backends.cpu.native.compiler import Floats, inline, routine
+from dataflow_rt.backends.cpu.native.layout import Code
+from dataflow_rt.backends.cpu.native.simd import (
+    LANES,
+    Vector,
+    absolute,
+    clamp,
+    fma,
+    if_less,
+    load_some,
+    low_bits_as_exponent,
+    maximum,
+    splat,
+    sqrt,
+    store_some,
+)
+
+LOG2_E = math.log2(math.e)
+# Adding this rounds to an integer n, and leaves the biased exponent of 2**n in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+@inline
+def _exp2_of_fraction(f: Vector) -> Vector:
+    """2**f for |f| <= 1/2, to 1e-7."""
+    p = fma(fma(fma(f, 0.00132647272, 0.00967151281), f, 0.0555073374), f, 0.240222421)
+    return fma(fma(p, f, 0.693146978), f, 1.0)
+
+
+@inline
+def _exp2_in_range(t: Vector) -> Vector:
+    rounded = t + _ROUNDER
+    return _exp2_of_fraction(t - (rounded - _ROUNDER)) * low_bits_as_exponent(rounded)
+
+
+@inline
+def exp_of_negative(x: Vector) -> Vector:
+    """e**x for x <= 0. What would be subnormal is 0."""
+    t = x * LOG2_E
+    return _exp2_in_range(if_less(t, -127.0, -127.0, t))
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    x = clamp(x, -105.0, 89.0)
+    n = fma(x, LOG2_E, _ROUNDER) - _ROUNDER
+    fraction = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)) * LOG2_E
+    # Two factors, since 2**n alone may be out of range where the result is not.
+    half = fma(n, 0.5, _ROUNDER)
+    rest = n - (half - _ROUNDER) + _ROUNDER
+    return _exp2_of_fraction(fraction) * low_bits_as_exponent(half) * low_bits_as_exponent(rest)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    small = exp_of_negative(0.0 - absolute(x))
+    return if_less(x, 0.0, small, 1.0) / (1.0 + small)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    size, square = absolute(x), x * x
+    small = exp_of_negative(-2.0 * size)
+    far = (1.0 - small) / (1.0 + small)
+    series = fma(fma(fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
+    return if_less(size, 0.25, fma(series * square, x, x), if_less(x, 0.0, 0.0 - far, far))
+
+
+@inline
+def _normal_tail(z: Vector) -> Vector:
+    """The chance that a standard normal variable exceeds z, for 0 <= z <= 6, to 1e-7."""
+    p = fma(fma(fma(z, 4.58539976e-06, -1.93900958e-05), z, -0.000535905415), z, 0.00756701926)
+    return _exp2_in_range(fma(fma(fma(fma(p, z, -0.0528212724), z, -0.459113592), z, -1.15111401), z, -1.0))
+
+
+@inline
+def gelu(x: Vector) -> Vector:
+    z = if_less(absolute(x), 6.0, absolute(x), 6.0)
+    return fma(0.0 - z, _normal_tail(z), if_less(x, 0.0, 0.0, x))
+
+
+@inline
+def erf(x: Vector) -> Vector:
+    z, square = absolute(x) * math.sqrt(2), x * x
+    far = fma(_normal_tail(clamp(z, 0.0, 6.0)), -2.0, 1.0)
+    series = fma(
+        fma(fma(fma(fma(square, -1 / 1320, 1 / 216), square, -1 / 42), square, 0.1), square, -1 / 3),
+        square,
+        1.0,
+    )
+    return if_less(square, 0.25, series * x * (2 / math.sqrt(math.pi)), if_less(x, 0.0, 0.0 - far, far))
+
+
+@inline
+def _binary(code: int, a: Vector, b: Vector) -> Vector:
+    if code == Code.ADD:
+        return a + b
+    if code == Code.MUL:
+        return a * b
+    if code == Code.SUB:
+        return a - b
+    if code == Code.DIV:
+        return a / b
+    if code == Code.MAX:
+        return maximum(a, b)
+    if code == Code.MIN:
+        return maximum(a * -1.0, b * -1.0) * -1.0
+    return if_less(a, 0.0, a * b, a)
+
+
+@inline
+def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
+    if code == Code.CLAMP:
+        return clamp(x, alpha, beta)
+    if code == Code.GELU:
+        return gelu(x)
+    if code == Code.HARD_SWISH:
+        return x * clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)
+    if code == Code.SWISH:
+        return x * sigmoid(x * alpha)
+    if code == Code.GELU_TANH:
+        return x * sigmoid(fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))
+    if code == Code.HARD_SIGMOID:
+        return clamp(fma(x, alpha, beta), 0.0, 1.0)
+    if code == Code.LEAKY_RELU:
+        return if_less(x, 0.0, x * alpha, x)
+    if code == Code.SIGMOID:
+        return sigmoid(x)
+    if code == Code.TANH:
+        return tanh(x)
+    if code == Code.EXP:
+        return exp(x)
+    if code == Code.ERF:
+        return erf(x)
+    if code == Code.NEG:
+        return x * -1.0
+    if code == Code.ABS:
+        return absolute(x)
+    if code == Code.SQRT:
+        return sqrt(x)
+    if code == Code.RECIPROCAL:
+        return 1.0 / x
+    return x * x * x
+
+
+@inline
+def _element(row: Floats, step: int, column: int, count: int) -> Vector:
+    return load_some(row + column, count) if step else splat(row[0])
+
+
+@routine
+def apply_unary(
+    code: int,
+    alpha: float,
+    beta: float,
+    rows: int,
+    columns: int,
+    y: Floats,
+    y_stride: int,
+    x: Floats,
+    x_stride: int,
+) -> None:
+    for _ in range(rows):
+        if code == Code.GELU:  # The one that is hot enough for a loop of its own.
+            for column in range(0, columns, LANES):
+                store_some(y + column, gelu(load_some(x + column, columns - column)), columns - column)
+        else:
+            for column in range(0, columns, LANES):
+                value = _unary(code, load_some(x + column, columns - column), splat(alpha), splat(beta))
+                store_some(y + column, value, columns - column)
+        x += x_stride
+        y += y_stride
+
+
+@routine
+def apply_binary(
+    code: int,
+    rows: int,
+    columns: int,
+    y: Floats,
+    y_stride: int,
+    a: Floats,
+    a_stride: int,
+    a_step: int,
+    b: Floats,
+    b_stride: int,
+    b_step: int,
+) -> None:
+    """A step of 0 repeats an operand's first element along the row."""
+    for _ in range(rows):
+        for column in range(0, columns, LANES):
+            count = columns - column
+            value = _binary(code, _element(a, a_step, column, count), _element(b, b_step, column, count))
+            store_some(y + column, value, count)
+        a += a_stride
+        b += b_stride
+        y += y_stride
+
+
+@inline
+def clamp_bounds(code: int, alpha: float, beta: float) -> tuple[Vector, Vector]:
+    """What an epilogue clamps to in registers. Any other activation follows through `activate`."""
+    if code == Code.CLAMP:
+        return splat(alpha), splat(beta)
+    return splat(-math.inf), splat(math.inf)
+
+
+@inline
+def activate(code: int, alpha: float, beta: float, rows: int, columns: int, y: Floats, stride: int) -> None:
+    if code != Code.CLAMP:
+        apply_unary(code, alpha, beta, rows, columns, y, stride, y, stride)

@@ -1,0 +1,232 @@
+"""The one matrix product, and the packing of its right-hand side.
+
+The left-hand side is a table of row pointers for each tap, so that the same code serves matrices,
+convolutions, Winograd's products and attention. The right-hand side is packed in panels of PANEL
+columns, each [taps * depth, PANEL]; the last is only as many vectors wide as it needs.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
+from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, Rows, inline, kernel, routine
+from dataflow_rt.backends.cpu.native.layout import MOST_DEPTH, Code
+from dataflow_rt.backends.cpu.native.pointers import as_bytes, as_floats, is_given, prefetch
+from dataflow_rt.backends.cpu.native.simd import load_some, store, transpose_square
+from dataflow_rt.backends.cpu.native.tile import (
+    Tile,
+    add_outer_product,
+    add_rows,
+    clamp_tile,
+    row_length,
+    row_pointers,
+    store_rows,
+    tile_rows,
+    zero_tile,
+)
+
+_LINE_BYTES = 64
+
+
+@inline
+def _sweep(zero: Tile, row: int, block: Any) -> int:
+    """Multiply by one block of weights as many tiles as fit from `row` on, and say where they end."""
+    left, weights, ahead, ahead_step, addends, result = block
+    table, pitch, shift, rows, taps, depth = left
+    first, first_stride, second, second_stride = addends
+    y, y_stride, columns, low, high = result
+    ahead += row // TILE_ROWS * taps * depth * ahead_step
+    while row + tile_rows(zero) <= rows:
+        sums = zero
+        if is_given(first):
+            sums = add_rows(sums, first + row * first_stride, first_stride, columns)
+        w = weights
+        for tap in range(taps):
+            pointers = row_pointers(zero, table + (tap * pitch + row), shift)
+            for index in range(depth):
+                sums = add_outer_product(sums, pointers, index, w)
+                w += row_length(zero)
+                prefetch(ahead)
+                ahead += ahead_step
+        if is_given(second):
+            sums = add_rows(sums, second + row * second_stride, second_stride, columns)
+        store_rows(clamp_tile(sums, low, high), y + row * y_stride, y_stride, columns)
+        row += tile_rows(zero)
+    return row
+
+
+def _panel_sweeper(vectors: int) -> Any:
+    """Multiplies by a block of weights up to `vectors` wide, with the tallest tiles that fit."""
+    tall, medium, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 4, 2, 1))
+
+    @inline
+    def sweep_rows(block: Any) -> None:
+        _sweep(single(), _sweep(short(), _sweep(medium(), _sweep(tall(), 0, block), block), block), block)
+
+    if vectors == 1:
+        return inline(lambda columns, block: sweep_rows(block))
+    narrower = _panel_sweeper(vectors - 1)
+    return inline(
+        lambda columns, block: (
+            sweep_rows(block) if columns > (vectors - 1) * LANES else narrower(columns, block)
+        )
+    )
+
+
+_sweep_panel = _panel_sweeper(TILE_VECTORS)
+
+
+@inline
+def padded(columns: int) -> int:
+    return (columns + LANES - 1) // LANES * LANES
+
+
+@routine
+def multiply(
+    table: Rows,
+    pitch: int,
+    shift: int,
+    rows: int,
+    taps: int,
+    depth: int,
+    weights: Floats,
+    columns: int,
+    bias: Floats,
+    residual: Floats,
+    residual_stride: int,
+    y: Floats,
+    y_stride: int,
+    code: int,
+    alpha: float,
+    beta: float,
+    following: Floats,
+) -> None:
+    """y[r] = activation(bias + residual[r] + sum of table[t * pitch + r][shift + k] * weights[t * depth + k]).
+
+    Each block of weights is fetched while the one before it is used, and `following` during the last.
+    """
+    none = as_floats(0)
+    taps_at_once = max(1, MOST_DEPTH // depth)
+    pieces = (depth + MOST_DEPTH - 1) // MOST_DEPTH
+    depth_at_once = (depth + pieces - 1) // pieces
+    # Spread the fetches over all the tiles, a line at a time at most.
+    ahead_step = min(_LINE_BYTES, 4 * PANEL // max(1, rows // TILE_ROWS) + 1)
+    for tap_block in range((taps + taps_at_once - 1) // taps_at_once):
+        for piece in range((depth + depth_at_once - 1) // depth_at_once):
+            tap, start = tap_block * taps_at_once, piece * depth_at_once
+            tap_count, length = min(taps_at_once, taps - tap), min(depth_at_once, depth - start)
+            left = (table + tap * pitch, pitch, shift + start, rows, tap_count, length)
+            done = tap * depth + start
+            is_last = done + tap_count * length == taps * depth
+            low, high = clamp_bounds(code if is_last else Code.ADD.value, alpha, beta)
+            for column in range(0, columns, PANEL):
+                width = min(PANEL, columns - column)
+                block = weights + (column * taps * depth + done * padded(width))
+                if column + PANEL < columns:
+                    ahead = weights + ((column + PANEL) * taps * depth + done * PANEL)
+                else:
+                    ahead = following if is_last else weights + (done + tap_count * length) * PANEL
+                if done:
+                    addends = (y + column, y_stride, none, residual_stride)
+                else:
+                    bias_part = bias + column if is_given(bias) else none
+                    addends = (
+                        bias_part,
+                        done,
+                        residual + column if is_given(residual) else none,
+                        residual_stride,
+                    )
+                result = (y + column, y_stride, width, low, high)
+                _sweep_panel(width, (left, block, as_bytes(ahead), ahead_step, addends, result))
+                if is_last:
+                    activate(code, alpha, beta, rows, width, y + column, y_stride)
+
+
+@inline
+def multiply_plain(
+    table: Rows,
+    shift: int,
+    rows: int,
+    depth: int,
+    weights: Floats,
+    columns: int,
+    y: Floats,
+    y_stride: int,
+    following: Floats,
+) -> None:
+    """A product of one tap, with no epilogue."""
+    none, infinity = as_floats(0), math.inf
+    multiply(
+        table,
+        0,
+        shift,
+        rows,
+        1,
+        depth,
+        weights,
+        columns,
+        none,
+        none,
+        0,
+        y,
+        y_stride,
+        Code.CLAMP.value,
+        -infinity,
+        infinity,
+        following,
+    )
+
+
+@inline
+def point_at_rows(table: Rows, first: Floats, stride: int, count: int) -> None:
+    for row in range(count):
+        table[row] = first + row * stride
+
+
+@routine
+def pack(
+    target: Floats, source: Floats, depth: int, depth_stride: int, columns: int, column_stride: int
+) -> None:
+    for column in range(0, columns, PANEL):
+        width = min(PANEL, columns - column)
+        pitch = padded(width)
+        for offset in range(0, width, LANES):
+            count = min(LANES, width - offset)
+            x, y = source + (column + offset) * column_stride, target + (column * depth + offset)
+            done = 0
+            if depth_stride == 1 and count == LANES:
+                done = depth // LANES * LANES
+                for k in range(0, done, LANES):
+                    transpose_square(y + k * pitch, pitch, x + k, column_stride)
+            for k in range(done, depth):
+                if column_stride == 1:
+                    store(y + k * pitch, load_some(x + k * depth_stride, count))
+                    continue
+                store(y + k * pitch, 0.0)
+                for lane in range(count):
+                    y[k * pitch + lane] = x[k * depth_stride + lane * column_stride]
+
+
+@kernel
+def pack_matrices(
+    first: int,
+    last: int,
+    scratch: Bytes,
+    target: Floats,
+    source: Floats,
+    offsets: Ints,
+    depth: int,
+    depth_stride: int,
+    columns: int,
+    column_stride: int,
+) -> None:
+    """An item is one panel of the matrix at one of `offsets`."""
+    panels = (columns + PANEL - 1) // PANEL
+    for item in range(first, last):
+        matrix, column = item // panels, item % panels * PANEL
+        x = source + (offsets[matrix] + column * column_stride)
+        y = target + (matrix * padded(columns) + column) * depth
+        pack(y, x, depth, depth_stride, min(PANEL, columns - column), column_stride)

@@ -1,0 +1,104 @@
+"""Matrix products and direct convolutions, cut into blocks of rows and columns."""
+
+from __future__ import annotations
+
+from dataflow_rt.backends.cpu.kernels.gemm import multiply, padded, point_at_rows
+from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
+from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
+
+
+@inline
+def moved(pointer: Floats, count: int) -> Floats:
+    """An optional argument stays absent."""
+    return pointer + count if is_given(pointer) else pointer
+
+
+@inline
+def locate_block(item: int, rows: int, columns: int, blocking: Ints) -> tuple[int, int, int, int, int]:
+    """An item's group, first row, row count, first column and column count. See `Blocking`."""
+    row_blocks, row_unit, column_blocks, column_unit, rows_outermost = (
+        blocking[0],
+        blocking[1],
+        blocking[2],
+        blocking[3],
+        blocking[4],
+    )
+    group, item = divmod(item, row_blocks * column_blocks)
+    if rows_outermost:
+        row_block, column_block = divmod(item, column_blocks)
+    else:
+        column_block, row_block = divmod(item, row_blocks)
+    row, row_count = _share(row_block, row_blocks, rows, row_unit)
+    column, column_count = _share(column_block, column_blocks, columns, column_unit)
+    return group, row, row_count, column, column_count
+
+
+@inline
+def _share(index: int, shares: int, length: int, unit: int) -> tuple[int, int]:
+    units = (length + unit - 1) // unit
+    start = units * index // shares * unit
+    return start, min(units * (index + 1) // shares * unit, length) - start
+
+
+@kernel
+def product(
+    first: int,
+    last: int,
+    scratch: Floats,
+    blocking: Ints,
+    groups: Ints,
+    x: Floats,
+    x_stride: int,
+    window: Ints,
+    rows: int,
+    depth: int,
+    weights: Floats,
+    columns: int,
+    bias: Floats,
+    residual: Floats,
+    residual_stride: int,
+    y: Floats,
+    y_stride: int,
+    code: int,
+    alpha: float,
+    beta: float,
+) -> None:
+    """`groups` has three numbers for each product: its offset in x, its matrix of weights, its offset in y.
+
+    Rows of x are `x_stride` apart, unless a window gives them. Scratch is a row of padding, then the table.
+    """
+    taps = tap_count(window) if is_given(window) else 1
+    padding, table = scratch, as_rows(scratch + padded(depth))
+    if is_given(window):
+        fill_row(padding, depth, 0.0)
+    pointed_at = (-1, -1)
+    for item in range(first, last):
+        group, row, row_count, column, column_count = locate_block(item, rows, columns, blocking)
+        x_offset, matrix, y_offset = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2] + column
+        if pointed_at != (group, row):
+            pointed_at = (group, row)
+            if is_given(window):
+                point_at_taps(table, row_count, x + x_offset, window, row, row_count, padding)
+            else:
+                point_at_rows(table, x + (x_offset + row * x_stride), x_stride, row_count)
+        next_group, _, _, next_column, _ = locate_block(item + 1, rows, columns, blocking)
+        multiply(
+            table,
+            row_count,
+            0,
+            row_count,
+            taps,
+            depth,
+            weights + (matrix * padded(columns) + column) * taps * depth,
+            column_count,
+            moved(bias, y_offset),
+            moved(residual, y_offset + row * residual_stride),
+            residual_stride,
+            y + (y_offset + row * y_stride),
+            y_stride,
+            code,
+            alpha,
+            beta,
+            weights + ((matrix + next_group - group) * padded(columns) + next_column) * taps * depth,
+        )

@@ -1,0 +1,1 @@
+"""Machine code: compiling kernels with Numba, caching and loading them, and running them on several cores."""

@@ -1,0 +1,49 @@
+"""The tables that Python writes and native code reads. Every field is a 64-bit integer."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+# A script has a record for each launch: a header, then a (base, value) pair for each argument. The
+# argument is its value plus the address of that base, which is a tensor of the call, or 0 for base 0.
+KERNEL, ITEMS, SCRATCH_STRIDE, ARGUMENT_COUNT, HEADER = range(5)
+MOST_ARGUMENTS = 40
+
+# A call's state has counters a cache line apart: the items finished, then each lane's last claim. The
+# addresses of its bases follow.
+LINE = 16
+
+# A window table gives a sliding window's offsets, by lines (all spatial axes but the last) and columns.
+LINES, LINE_TAPS, COLUMNS, COLUMN_TAPS, IMAGE_STRIDE, WINDOW_HEADER = range(6)
+PADDING = -(1 << 61)
+
+# Longer sums are cut, so that the blocks of both sides of a product stay in the core's own cache.
+MOST_DEPTH = 640
+
+
+class Code(IntEnum):
+    """Elementwise functions of a and b, with parameters alpha and beta. CLAMP is Relu, Clip, and none."""
+
+    CLAMP = 0
+    ADD = 1
+    SUB = 2
+    MUL = 3
+    DIV = 4
+    MAX = 5
+    MIN = 6
+    PRELU = 7
+    NEG = 8
+    ABS = 9
+    SQRT = 10
+    RECIPROCAL = 11
+    EXP = 12
+    ERF = 13
+    TANH = 14
+    SIGMOID = 15
+    HARD_SIGMOID = 16
+    LEAKY_RELU = 17
+    GELU = 18
+    GELU_TANH = 19
+    SWISH = 20
+    HARD_SWISH = 21
+    CUBE = 22

@@ -1,0 +1,112 @@
+"""Finds a kernel's machine code: in this process, in the cache, or by compiling it.
+
+The cache holds plain object code. So a warm start never imports Numba, which saves most of its time and
+memory, and a kernel can be specialised by a closure, which Numba's own cache cannot keep.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from dataflow_rt.backends.cpu import host
+from dataflow_rt.cache import cache_errors, cache_folder, source_digest
+from dataflow_rt.scheduler.forking import ForkAware
+from dataflow_rt.staging import replacing
+
+
+class ObjectCode(NamedTuple):
+    """`parameters` maps each name to "int", "float" or "pointer". `needs` are routines that it calls."""
+
+    parameters: dict[str, str]
+    needs: list[str]
+    code: bytes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    address: int
+    parameters: dict[str, str]
+
+
+def symbol_of(name: str) -> str:
+    return f"dataflow_rt.{name}"
+
+
+@cache
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=host.CPU_NAME, features=host.FEATURES, opt=3, jit=True)
+
+
+class _Loader(ForkAware):
+    def __init__(self) -> None:
+        self._kernels: dict[str, Kernel] = {}
+        self._engine: Any = None
+        super().__init__()
+
+    def renew(self) -> None:
+        self._lock = RLock()
+
+    def load(self, name: str, *variant: int) -> Kernel:
+        """`name` is "module.function" under kernels/. With `variant`, that function makes the kernel."""
+        name = "-".join([name, *map(str, variant)])
+        if name not in self._kernels:
+            with self._lock:
+                if name not in self._kernels:
+                    self._kernels[name] = self._link(name, _object_code(name))
+        return self._kernels[name]
+
+    def _link(self, name: str, compiled: ObjectCode) -> Kernel:
+        for needed in compiled.needs:
+            self.load(needed)
+        if self._engine is None:
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(compiled.code))
+        self._engine.finalize_object()
+        address = self._engine.get_function_address(symbol_of(name))
+        llvm.add_symbol(symbol_of(name), address)
+        return Kernel(address, compiled.parameters)
+
+
+load_kernel = _Loader().load
+
+
+def _object_code(name: str) -> ObjectCode:
+    path = _folder() / name
+    stored = path.read_bytes() if path.exists() else b""
+    if stored[:4] == _checksum(stored[4:]) and stored[4:]:
+        header, _, code = stored[4:].partition(b"\n")
+        return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
+
+    from dataflow_rt.backends.cpu.native.compiler import compile_kernel
+
+    compiled = compile_kernel(name)
+    body = json.dumps(compiled[:2]).encode() + b"\n" + compiled.code
+    with cache_errors():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_bytes(_checksum(body) + body)
+    return compiled
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _folder() -> Path:
+    """Named by all that the code depends on. Each Numba release has its own release of llvmlite."""
+    key = f"{source_digest('backends/cpu')} {llvmlite.__version__} {host.CPU_NAME} {host.FEATURES}"
+    with cache_errors():
+        return cache_folder("kernels") / hashlib.sha256(key.encode()).hexdigest()[:16]

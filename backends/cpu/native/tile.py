@@ -1,0 +1,167 @@
+"""A register tile: rows of vectors that a loop accumulates into without touching memory.
+
+A kernel passes a `tile_shape(rows, vectors)` around as a value, and is compiled once for each shape. In
+the functions that take `columns`, only the last vector of a row may be partial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_model
+
+from dataflow_rt.backends.cpu.host import LANES
+from dataflow_rt.backends.cpu.native.compiler import TYPES
+from dataflow_rt.backends.cpu.native.pointers import emitting
+from dataflow_rt.backends.cpu.native.simd import (
+    VECTOR,
+    Registers,
+    RegistersModel,
+    emit_clamp,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    vector,
+)
+
+Tile: TypeAlias = Any
+I64 = ir.IntType(64)
+
+
+class TileType(Registers):
+    def __init__(self, rows: int, vectors: int) -> None:
+        self.rows = rows
+        self.vectors = vectors
+        super().__init__(f"tile{rows}x{vectors}", ir.ArrayType(VECTOR, rows * vectors))
+
+    def build(self, builder: Any, element: Callable[[int, int], Any]) -> Any:
+        tile = self.llvm_type(ir.Undefined)
+        for row in range(self.rows):
+            for column in range(self.vectors):
+                tile = builder.insert_value(tile, element(row, column), row * self.vectors + column)
+        return tile
+
+    def get(self, builder: Any, tile: Any, row: int, column: int) -> Any:
+        return builder.extract_value(tile, row * self.vectors + column)
+
+    def lanes(self, builder: Any, column: int, columns: Any) -> Any:
+        """How many lanes of a vector are in use, or None where all must be."""
+        return builder.sub(columns, I64(column * LANES)) if column == self.vectors - 1 else None
+
+
+register_model(TileType)(RegistersModel)
+
+
+def _at(builder: Any, pointer: Any, stride: Any, row: int, column: int) -> Any:
+    return builder.gep(pointer, [builder.add(builder.mul(stride, I64(row)), I64(column * LANES))])
+
+
+@cache
+def zero_tile(rows: int, vectors: int) -> Any:
+    """An intrinsic that gives a tile of zeros."""
+    tile = TileType(rows, vectors)
+    return intrinsic(lambda _: emitting(tile(), lambda builder: tile.llvm_type(None)))
+
+
+@intrinsic
+def row_length(_: Any, tile: Any) -> Any:
+    return emitting(types.int64(tile), lambda builder, _: I64(tile.vectors * LANES))
+
+
+@intrinsic
+def add_rows(_: Any, tile: Any, source: Any, stride: Any, columns: Any) -> Any:
+    """The tile plus a block of memory. A stride of 0 adds one row to all."""
+
+    def emit(builder: Any, acc: Any, source: Any, stride: Any, columns: Any) -> Any:
+        def element(row: int, column: int) -> Any:
+            value = emit_load(
+                builder, _at(builder, source, stride, row, column), tile.lanes(builder, column, columns)
+            )
+            return builder.fadd(tile.get(builder, acc, row, column), value)
+
+        return tile.build(builder, element)
+
+    return emitting(tile(tile, source, types.int64, types.int64), emit)
+
+
+@intrinsic
+def store_rows(_: Any, tile: Any, target: Any, stride: Any, columns: Any) -> Any:
+    def emit(builder: Any, acc: Any, target: Any, stride: Any, columns: Any) -> None:
+        for row in range(tile.rows):
+            for column in range(tile.vectors):
+                value, lanes = tile.get(builder, acc, row, column), tile.lanes(builder, column, columns)
+                emit_store(builder, _at(builder, target, stride, row, column), value, lanes)
+
+    return emitting(types.void(tile, target, types.int64, types.int64), emit)
+
+
+@intrinsic
+def clamp_tile(_: Any, tile: Any, low: Any, high: Any) -> Any:
+    def emit(builder: Any, acc: Any, low: Any, high: Any) -> Any:
+        return tile.build(builder, lambda r, c: emit_clamp(builder, tile.get(builder, acc, r, c), low, high))
+
+    return emitting(tile(tile, vector, vector), emit)
+
+
+@intrinsic
+def row_pointers(_: Any, tile: Any, table: Any, shift: Any) -> Any:
+    """One pointer from a table for each row of the tile, moved by `shift` elements."""
+    pointers = types.UniTuple(TYPES["Floats"], tile.rows)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        _, table, shift = arguments
+        rows = [
+            builder.gep(builder.load(builder.gep(table, [I64(row)])), [shift]) for row in range(tile.rows)
+        ]
+        return context.make_tuple(builder, pointers, rows)
+
+    return pointers(tile, table, types.int64), generate
+
+
+@intrinsic
+def add_outer_product(_: Any, tile: Any, rows: Any, index: Any, weights: Any) -> Any:
+    """tile[r, :] += rows[r][index] * weights[:]"""
+
+    def emit(builder: Any, acc: Any, rows: Any, index: Any, weights: Any) -> Any:
+        right = [
+            emit_load(builder, _at(builder, weights, I64(0), 0, column)) for column in range(tile.vectors)
+        ]
+
+        @cache
+        def left(row: int) -> Any:
+            return emit_splat(builder, builder.load(builder.gep(builder.extract_value(rows, row), [index])))
+
+        return tile.build(
+            builder, lambda r, c: emit_fma(builder, left(r), right[c], tile.get(builder, acc, r, c))
+        )
+
+    return emitting(tile(tile, rows, types.int64, weights), emit)
+
+
+@intrinsic
+def add_lane_products(_: Any, tile: Any, rows: Any, weights: Any, columns: Any) -> Any:
+    """tile[r, :] += rows[r][:] * weights[:]"""
+
+    def emit(builder: Any, acc: Any, rows: Any, weights: Any, columns: Any) -> Any:
+        right = [
+            emit_load(builder, _at(builder, weights, I64(0), 0, column)) for column in range(tile.vectors)
+        ]
+
+        def element(row: int, column: int) -> Any:
+            source = _at(builder, builder.extract_value(rows, row), I64(0), 0, column)
+            left = emit_load(builder, source, tile.lanes(builder, column, columns))
+            return emit_fma(builder, left, right[column], tile.get(builder, acc, row, column))
+
+        return tile.build(builder, element)
+
+    return emitting(tile(tile, rows, weights, types.int64), emit)
+
+
+@intrinsic
+def tile_rows(_: Any, tile: Any) -> Any:
+    return emitting(types.int64(tile), lambda builder, _: I64(tile.rows))
