@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dataflow_rt.frontends.loading import load
     from dataflow_rt.ir.builder import GraphBuilder
     from dataflow_rt.ir.graph import Graph
+    from dataflow_rt.lowering.placement import Placement
     from dataflow_rt.ops.custom import register_operator
     from dataflow_rt.runtime.compiler import compile
     from dataflow_rt.runtime.model import CompiledModel
@@ -24,6 +25,7 @@ __all__ = [
     "GraphBuilder",
     "InputError",
     "ModelError",
+    "Placement",
     "compile",
     "load",
     "onnx_backend",
@@ -35,6 +37,7 @@ _HOME_OF = {
     "CompiledModel": "runtime.model",
     "Graph": "ir.graph",
     "GraphBuilder": "ir.builder",
+    "Placement": "lowering.placement",
     "compile": "runtime.compiler",
     "load": "frontends.loading",
     "register_operator": "ops.custom",

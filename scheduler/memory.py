@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,6 +32,19 @@ class Memory(Protocol):
 
     def adopt(self, array: Any) -> Any:
         """A host value, in this memory."""
+
+
+class DeviceMemory(Memory, Protocol):
+    """Memory that is not the host's. `access` and `adopt` pass through what is already where it should be."""
+
+    def holds(self, value: Any) -> bool:
+        """Whether a value is an array of this memory."""
+
+    def claim(self, value: Any) -> Any:
+        """A caller's object as an array of this memory with no copy, or None if it lies elsewhere."""
+
+    def in_order(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function for any thread to run, after the device work that this thread has queued."""
 
 
 class HostMemory:

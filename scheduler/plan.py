@@ -31,13 +31,19 @@ class TaskPlan:
 
 
 def plan_task(
-    steps: Sequence[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor], planner: str = "auto"
+    steps: Sequence[Step],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    planner: str = "auto",
+    alignment: int = 1,
 ) -> TaskPlan:
     """Plan activations and scratch together. What enters or leaves the task is never in its arena."""
     lifetimes = find_lifetimes(steps)
     outside = {tensor.buffer for tensor in (*inputs, *outputs)}
     inside = [buffer for buffer in lifetimes if buffer not in outside and buffer.nbytes is not None]
-    placement = place([lifetimes[buffer] for buffer in inside], planner)
+    # Sizes that are all multiples of `alignment` give offsets that are too.
+    needed = [lifetimes[buffer] for buffer in inside]
+    placement = place([x._replace(nbytes=-(-x.nbytes // alignment) * alignment) for x in needed], planner)
     offsets = dict(zip(inside, placement.offsets, strict=True))
     verify(steps, offsets, placement.nbytes)
     return TaskPlan(

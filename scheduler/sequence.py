@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dataflow_rt.scheduler.function import Step
-from dataflow_rt.scheduler.memory import Memory
+from dataflow_rt.scheduler.memory import HOST, Memory
 from dataflow_rt.scheduler.plan import TaskPlan
 from dataflow_rt.scheduler.tensors import Buffer, Tensor
 
@@ -47,6 +47,8 @@ class FunctionSequence:
         (arena,) = scratch
         memory, offsets = self._memory, self.plan.offsets
         blocks = dict(self._constants)
+        if memory is not HOST:
+            inputs = [*map(memory.adopt, inputs)]
         for tensor, value in zip(self.plan.inputs, inputs, strict=True):
             blocks[tensor.buffer] = value if tensor.is_dynamic else memory.block_of(value, tensor)
 

@@ -24,10 +24,11 @@ class TaskSpec:
 class DaskGraphWriter:
     """Collects one call's tasks, in an order that can run."""
 
-    def __init__(self) -> None:
+    def __init__(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None) -> None:
         from dask import task_spec  # A call of one task never needs Dask, nor its start-up time.
 
         self._spec = task_spec
+        self._wrap = wrap
         self.graph: DaskGraph = {}
         # A cluster answers a key that it has seen with the old result, so each call has its own.
         self._call = uuid.uuid4().hex
@@ -35,7 +36,7 @@ class DaskGraphWriter:
     def add(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """A reference to the result. Arguments are references, or values that travel with the task."""
         key = (f"{label}-{self._call}", len(self.graph))
-        self.graph[key] = self._spec.Task(key, function, *arguments)
+        self.graph[key] = self._spec.Task(key, self._wrap(function) if self._wrap else function, *arguments)
         return self._spec.TaskRef(key)
 
     def add_tasks(

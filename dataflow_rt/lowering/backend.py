@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from time import perf_counter
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,11 +13,11 @@ from dataflow_rt.errors import Error
 from dataflow_rt.ir.graph import Graph, Operation
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.costs import Workload, estimate_seconds
-from dataflow_rt.lowering.reference import CopyFunction
+from dataflow_rt.lowering.reference import CopyFunction, ReferenceFunction
 from dataflow_rt.options import Options
-from dataflow_rt.scheduler.function import IFunction
+from dataflow_rt.scheduler.function import IFunction, Step
 from dataflow_rt.scheduler.memory import HOST, Memory
-from dataflow_rt.scheduler.plan import TaskPlan
+from dataflow_rt.scheduler.plan import TaskPlan, plan_task
 from dataflow_rt.scheduler.sequence import FunctionSequence
 from dataflow_rt.scheduler.tensors import Tensor
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from dataflow_rt.lowering.site import Site
 
 ENTRY_POINT_GROUP = "dataflow_rt.backends"
-BUILT_IN = {"numpy": "NumpyBackend", "cpu": "CpuBackend"}
+BUILT_IN = {"numpy": "NumpyBackend", "cpu": "CpuBackend", "cuda": "open_backend"}
 
 # Emits the functions for the operation at a site.
 KernelGenerator: TypeAlias = Callable[["Site"], None]
@@ -41,11 +42,18 @@ class Backend:
     """Runs every operator through its shared implementation. A subclass overrides what it does faster."""
 
     precisions: ClassVar[tuple[str, ...]] = ("float32",)
+    fallback: ClassVar[str] = ""
+    """The backend for the operations that this one does not support."""
+    most_lanes: ClassVar[int | None] = None
+    """How many of its tasks are worth running at once, where that is not one for each core."""
     xp = np
     memory: Memory = HOST
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    def supports(self, operation: Operation) -> bool:
+        return True
 
     def rewrite(self, graph: Graph) -> Graph:
         """Passes that suit this backend alone. They run after the common ones."""
@@ -59,13 +67,28 @@ class Backend:
         """This backend's own way to run an operation whose shapes are all concrete, if it has one."""
         return None
 
+    def shared(self, function: ReferenceFunction) -> IFunction:
+        """An operator's shared implementation, as this backend runs it."""
+        return function
+
     def permute(self, site: Site, source: Tensor, target: Tensor) -> None:
         """Emit a copy between two layouts of one shape."""
         site.emit(CopyFunction(), [source], [target], operator="Permute")
 
+    def plan(self, steps: Sequence[Step], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> TaskPlan:
+        return plan_task(steps, inputs, outputs, self.options.planner)
+
     def sequence(self, plan: TaskPlan) -> IFunction:
         """One function for a whole task. It appends the outputs, and its scratch is the arena."""
         return FunctionSequence(plan, self.memory, self.options.poison)
+
+    def run_timed(
+        self, function: IFunction, inputs: Sequence[Array], outputs: list[Array], scratch: Sequence[Array]
+    ) -> float:
+        """Run a function to its end, and return the seconds that it took."""
+        start = perf_counter()
+        function.run(inputs, outputs, scratch)
+        return perf_counter() - start
 
     def cost(self, operation: Operation) -> Cost:
         return Cost(estimate_seconds(operation, flops_per_second=3e10, bytes_per_second=5e9) + 5e-6)

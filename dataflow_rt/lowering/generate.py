@@ -50,7 +50,8 @@ def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> N
         site.output(index, order, any_strides)
         outputs.append(builder.tensor(operand))
     function = DynamicFunction if "alone" in bodies else ReferenceFunction
-    site.emit(function(operation, builder.backend.xp, tuple(planned), bodies), inputs, outputs)
+    backend = builder.backend
+    site.emit(backend.shared(function(operation, backend.xp, tuple(planned), bodies)), inputs, outputs)
 
 
 def _generate_view(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:

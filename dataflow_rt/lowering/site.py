@@ -60,6 +60,10 @@ class Site:
         """An output. It may be part of a Concat, or one of the inputs in `overwrite` that ends here."""
         return self._builder.write(self.operation.outputs[index], order, fits, overwrite)
 
+    def output_is(self, tensor: Tensor, index: int = 0) -> None:
+        """Make an output a window on a tensor, in place of asking for one."""
+        self._builder.register(self.operation.outputs[index], tensor)
+
     def extra(self, shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
         """Scratch, planned with the activations. It lives from its first function to its last."""
         return Tensor.contiguous(f"{self.operation.name} (extra)", dtype, shape)

@@ -18,7 +18,7 @@ from dataflow_rt.lowering.packings import Packing, PackingStore
 from dataflow_rt.lowering.reference import CopyFunction
 from dataflow_rt.lowering.site import Fits, Site
 from dataflow_rt.scheduler.function import Step
-from dataflow_rt.scheduler.plan import TaskPlan, plan_task
+from dataflow_rt.scheduler.plan import TaskPlan
 from dataflow_rt.scheduler.tensors import Buffer, Tensor
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ class TensorBuilder:
 
     def plan(self) -> TaskPlan:
         """Called after the last kernel is generated, so that extra tensors are planned with the rest."""
-        return plan_task(self.steps, self._inputs, self._outputs, self.backend.options.planner)
+        return self.backend.plan(self.steps, self._inputs, self._outputs)
 
     def _place_in_concat(self, operand: Operand, order: Sequence[int], fits: Fits) -> Tensor | None:
         concat = self._concat_of.get(operand)

@@ -12,9 +12,11 @@ from dataflow_rt.lowering.artifact import Artifact, store_artifact
 from dataflow_rt.lowering.backend import BUILT_IN, Backend, create_backend
 from dataflow_rt.lowering.lower import lower
 from dataflow_rt.lowering.mapped_file import return_freed_memory
+from dataflow_rt.lowering.placement import Placement
 from dataflow_rt.ops.registry import all_operators
 from dataflow_rt.options import Options
 from dataflow_rt.progress import announce
+from dataflow_rt.runtime.automatic import AutomaticModel
 from dataflow_rt.runtime.engine import Engine
 from dataflow_rt.runtime.model import CompiledModel
 from dataflow_rt.runtime.source_index import Source, build_and_remember, find_artifact
@@ -32,6 +34,7 @@ def compile(
     precision: str = "float32",
     memory_limit: int | str | None = None,
     *,
+    placement: Placement | None = None,
     planner: str = "auto",
     poison: bool = False,
 ) -> CompiledModel:
@@ -39,26 +42,31 @@ def compile(
 
     `memory_limit` bounds activations and scratch over all calls at once. `planner` names one way to place
     them, where by default the smallest plan wins.
+    With several backends, `placement` says where operations run; what it leaves open is measured.
     `poison` overwrites each tensor as it is released, which shows a kernel that reads what it should not.
     """
     names = (backend,) if isinstance(backend, str) else tuple(backend)
     limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
     options = Options(names, executor, granularity, threads, precision, limit, poison, planner)
     backends = {name: create_backend(name, options) for name in names}
-    return CompiledModel(Engine(_artifact(source, backends, options), options))
+    if len(backends) > 1 and (placement is None or placement.default is None):
+        return AutomaticModel(load(source), backends, options, placement or Placement())
+    return CompiledModel(Engine(_artifact(source, backends, options, placement), options))
 
 
-def _artifact(source: Any, backends: Mapping[str, Backend], options: Options) -> Artifact:
+def _artifact(
+    source: Any, backends: Mapping[str, Backend], options: Options, placement: Placement | None
+) -> Artifact:
     local = locate(source, weights=False)
 
     def build() -> Artifact:
         if isinstance(local, Path) and local.is_file() and local.stat().st_size > _SLOW_MODEL_BYTES:
             announce(f"compiling {local.name} and packing its weights into {cache_root()}")
-        artifact = store_artifact(lower(load(source), backends, options))
+        artifact = store_artifact(lower(load(source), backends, options, placement))
         return_freed_memory(artifact.nbytes)
         return artifact
 
-    if not isinstance(local, Source) or not _is_repeatable(options):
+    if not isinstance(local, Source) or placement or not _is_repeatable(options):
         return build()
     return find_artifact(local, options) or build_and_remember(local, options, build)
 

@@ -74,7 +74,7 @@ class Divider:
         workload = self.program.cached(
             ("workload", one_row), lambda: measure_workload(specialize(graph, input_types(graph, one_row)))
         )
-        return min(backend.slice_rows(workload) for backend in self.program.backends.values())
+        return next(iter(self.program.backends.values())).slice_rows(workload)
 
     def _split(self, batch: int, most_rows: int) -> _Split:
         slices = even_slices(batch, most_rows, self.lanes) if batch > most_rows else []

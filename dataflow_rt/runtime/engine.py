@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from dataflow_rt.lowering.packings import PackingStore
 from dataflow_rt.lowering.program import Program
 from dataflow_rt.options import Options
 from dataflow_rt.passes.rows import find_row_axes
+from dataflow_rt.runtime.crossing import find_crossing
 from dataflow_rt.runtime.division import BindingKey, Divider, Part, Run, as_one_task
-from dataflow_rt.runtime.interface import check_shapes
+from dataflow_rt.runtime.interface import check_shapes, convert_input
 from dataflow_rt.runtime.slicing import join_rows, take_rows
 from dataflow_rt.scheduler.budget import Budget
 from dataflow_rt.scheduler.executors import EXECUTORS
@@ -31,9 +33,14 @@ class Engine:
         self.options = options
         self.graph = self.artifact.graph
         self.threads = options.thread_count
-        self.lanes = self.threads if EXECUTORS[options.executor].runs_tasks_at_once else 1
         self.row_axes = find_row_axes(self.graph)
-        backends = {name: create_backend(name, options) for name in options.backends}
+        used = dict.fromkeys(operation.backend for operation in self.graph.operations) or options.backends[:1]
+        named = {name: create_backend(name, options) for name in dict.fromkeys((*options.backends, *used))}
+        backends = {name: backend for name, backend in named.items() if name in used}
+        most_lanes = max(backend.most_lanes or self.threads for backend in backends.values())
+        self.lanes = min(self.threads, most_lanes) if EXECUTORS[options.executor].runs_tasks_at_once else 1
+        self.crossing = find_crossing(self.graph, named)
+        self.convert_input = self.crossing.convert_input if self.crossing else convert_input
         budget = None if options.memory_limit is None else Budget(options.memory_limit, self.threads)
         self.program = Program(self.graph, backends, PackingStore(self.artifact), self.threads, budget=budget)
         self.divider = Divider(self.program, self.row_axes, options.granularity, self.lanes)
@@ -46,7 +53,13 @@ class Engine:
         return self.program.cached(signature, lambda: self._divide(signature))
 
     def task_graph(self, parts: Sequence[Part], values: Sequence[Array]) -> tuple[DaskGraph, list[Any]]:
-        writer = DaskGraphWriter()
+        crossing, wrap, deliver = self.crossing, None, None
+        if crossing:
+            device = crossing.device
+            on_device = crossing.is_on_device(values)
+            wrap, deliver = (device.in_order, device.adopt) if on_device else (None, device.access)
+            values = crossing.arrive(values)
+        writer = DaskGraphWriter(wrap)
         results = []
         for part in parts:
             graph = part.binding.graph
@@ -55,6 +68,8 @@ class Engine:
             results.append(
                 writer.add_tasks(tasks, dict(zip(graph.inputs, given, strict=True)), graph.outputs)
             )
+        if deliver:  # Slice by slice, so that one's copy overlaps the next one's work.
+            results = [[writer.add("deliver", deliver, value) for value in result] for result in results]
         outputs = results[0]
         if self.row_axes and len(parts) > 1:
             by_output = zip(self.row_axes.outputs, *results, strict=True)
@@ -73,7 +88,10 @@ class Engine:
 
     def _divide(self, signature: Signature) -> tuple[Part, ...]:
         check_shapes(self.graph, [entry and entry[1] for entry in signature])
-        return self.divider.divide(signature)
+        parts = self.divider.divide(signature)
+        if self.crossing and len(parts) == 1 and parts[0].run:
+            return (replace(parts[0], run=partial(self.crossing.run, parts[0].run)),)
+        return parts
 
 
 @lru_cache(maxsize=4)

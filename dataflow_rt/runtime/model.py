@@ -6,13 +6,13 @@ from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from dataflow_rt.errors import Error, InputError
+from dataflow_rt.errors import Error
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.binding import signature_of
 from dataflow_rt.lowering.reference import copy_value
 from dataflow_rt.runtime.engine import Engine
-from dataflow_rt.runtime.interface import TensorInfo, convert_input, in_model_order
-from dataflow_rt.runtime.report import MemoryPlan, report_memory
+from dataflow_rt.runtime.interface import TensorInfo, in_model_order
+from dataflow_rt.runtime.report import MemoryPlan, planned_signature, report_memory
 from dataflow_rt.scheduler.call_queue import CallQueue
 from dataflow_rt.scheduler.executors import EXECUTORS
 from dataflow_rt.scheduler.task_graph import DaskGraph
@@ -44,13 +44,11 @@ class CompiledModel:
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
         """Start a run on a copy of the inputs. While the queue is full, this waits."""
         engine = self.engine
-        return self._queue.submit_and_wait_for_room(
-            self._execute, engine, copy_value(_values(engine, inputs))
-        )
+        return self._queue.submit_and_wait_for_room(*self._call_on_copy(engine, inputs))
 
     def run_async(self, inputs: Mapping[str, Any]) -> Coroutine[Any, Any, dict[str, Array]]:
         """`run` for asyncio. The inputs are copied at once, before anything is awaited."""
-        return self._await_run(copy_value(_values(self.engine, inputs)))
+        return self._await_run(self._call_on_copy(self.engine, inputs))
 
     def task_graph(self, inputs: Mapping[str, Any]) -> tuple[DaskGraph, list[Any]]:
         """A plain Dask graph for any Dask `get`, and the keys of the outputs in the model's order."""
@@ -61,16 +59,8 @@ class CompiledModel:
     def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> MemoryPlan:
         """The memory that a run on inputs of these shapes takes. Fixed shapes may be left out."""
         engine = self.engine
-        if shapes is None:
-            shapes = {x.name: x.type.shape for x in engine.graph.inputs if x.type.is_static}  # type: ignore[misc]
-        signature = []
-        for operand, shape in zip(engine.graph.inputs, in_model_order(engine.graph, shapes), strict=True):
-            if operand.type.dtype is None or operand.type.container or min(shape, default=0) < 0:
-                raise InputError(
-                    f"input {operand.name!r} ({operand.type}) cannot be planned with shape {shape}"
-                )
-            signature.append((operand.type.dtype, tuple(map(int, shape))))
-        return report_memory(engine.parts(tuple(signature)), engine.lanes, self.options.memory_limit)
+        parts = engine.parts(planned_signature(engine.graph, shapes or {}))
+        return report_memory(parts, engine.lanes, self.options.memory_limit)
 
     def close(self) -> None:
         """Finish what was submitted, and free the threads, arenas and weights."""
@@ -96,10 +86,18 @@ class CompiledModel:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in side) for side in (self.inputs, self.outputs))
         return f"<CompiledModel ({inputs}) -> ({outputs})>"
 
-    async def _await_run(self, values: list[Array]) -> dict[str, Array]:
+    def _call_on_copy(self, engine: Engine, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """A function and its arguments, for another thread."""
+        values = copy_value(_values(engine, inputs))
+        if engine.crossing and engine.crossing.is_on_device(values):
+            return engine.crossing.device.in_order(self._execute), engine, values
+        return self._execute, engine, values
+
+    async def _await_run(self, call: tuple[Any, ...]) -> dict[str, Array]:
         import asyncio
 
-        return await asyncio.wrap_future(self._queue.submit(self._execute, self.engine, values))
+        _ = self.engine  # The model may have been closed since.
+        return await asyncio.wrap_future(self._queue.submit(*call))
 
     def _execute(self, engine: Engine, values: list[Array]) -> dict[str, Array]:
         parts = engine.parts(signature_of(values))
@@ -111,4 +109,4 @@ class CompiledModel:
 
 
 def _values(engine: Engine, inputs: Mapping[str, Any]) -> list[Array]:
-    return list(map(convert_input, engine.graph.inputs, in_model_order(engine.graph, inputs)))
+    return list(map(engine.convert_input, engine.graph.inputs, in_model_order(engine.graph, inputs)))
