@@ -89,7 +89,7 @@ def largest_first(lifetimes: Sequence[Lifetime]) -> list[int]:
     neighbours = _interference(lifetimes)
     bound = max(live_bytes(lifetimes), default=0)
     order = sorted(range(len(lifetimes)), key=lambda index: -lifetimes[index].nbytes)
-    attempts = []
+    attempts: list[list[int]] = []
     while len(attempts) < _MOST_ATTEMPTS:
         attempts.append(offsets := _place_in_order(lifetimes, neighbours, order))
         over = [index for index in order if offsets[index] + lifetimes[index].nbytes > bound]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from decimal import Decimal, InvalidOperation
+from importlib import import_module
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from dataflow_rt.ir.dims import Undecided
@@ -14,7 +15,7 @@ from dataflow_rt.ops.pointwise import elementwise
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import BatchAxes, require_choice, same_shape
 
-_POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
+_POWER_OF_TWO = "float8_e8m0fnu"
 
 
 def _cast_dtype(x: TensorType, *, to: np.dtype, round_mode: str) -> np.dtype:
@@ -40,14 +41,20 @@ def cast(xp: Namespace, x: Array, *, to: np.dtype, saturate: int = 1, round_mode
         x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
     if to.hasobject:
         return promote(x.astype(np.uint8) if x.dtype == bool else x).astype(str).astype(object)
-    if to == _POWER_OF_TWO:
+    if _is_extension(to) and to.name == _POWER_OF_TWO:
         return _to_power_of_two(xp, x, saturate, round_mode)
     if to.itemsize == 1 and is_float(to) and saturate:
-        largest = float(ml_dtypes.finfo(to).max)
+        largest = float(limits_of(to).max)
         x = xp.asarray(xp.clip(promote(x), -largest, largest))
     elif _is_extension(to) and not is_float(to):
         x = x.astype(np.float32 if is_float(x.dtype) else np.int64)
     return x.astype(to, copy=False)
+
+
+def limits_of(dtype: np.dtype) -> Any:
+    """`finfo` or `iinfo`. Importing ml_dtypes takes 0.4 s, which only models with its types should pay."""
+    home = import_module("ml_dtypes") if _is_extension(dtype) else np
+    return home.finfo(dtype) if is_float(dtype) else home.iinfo(dtype)
 
 
 def _is_extension(dtype: np.dtype) -> bool:
@@ -104,7 +111,7 @@ def _bit_width(dtype: np.dtype) -> int:
         raise ValueError("strings have no bits to reinterpret")
     if not _is_extension(dtype):
         return 8 * dtype.itemsize
-    return (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
+    return limits_of(dtype).bits
 
 
 def _bit_cast_dtype(x: TensorType, *, to: np.dtype) -> np.dtype:

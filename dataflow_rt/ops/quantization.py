@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from dataflow_rt.ir.dims import Shape, Sym, ceil_div
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.casts import cast
+from dataflow_rt.ops.casts import cast, limits_of
 from dataflow_rt.ops.elements import float_dtype, is_float, promote, promoted_dtype
 from dataflow_rt.ops.parameters import with_size
 from dataflow_rt.ops.registry import Namespace, operator
@@ -31,7 +30,7 @@ def saturated(xp: Namespace, scaled: Array, zero_point: Array, dtype: np.dtype, 
     xp.rint(scaled, out=scaled)
     if zero_point is not None:
         scaled += zero_point
-    limits = ml_dtypes.iinfo(dtype)
+    limits = limits_of(dtype)
     return cast(xp, xp.clip(scaled, int(limits.min), int(limits.max), out=scaled), to=dtype)
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
-from dataflow_rt.lowering.binding import Binding
+import numpy as np
+
+from dataflow_rt.errors import InputError
+from dataflow_rt.ir.graph import Graph
+from dataflow_rt.lowering.binding import Binding, Signature
 from dataflow_rt.runtime.division import Part, runs_alone
 from dataflow_rt.runtime.footprint import between_tasks, held_bytes, peak_bytes
+from dataflow_rt.runtime.interface import in_model_order
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,23 @@ class MemoryPlan:
     slices_at_once: int = 1
     dynamic_tensors: int = 0
     """How many tensors of one slice have sizes that only the run will show."""
+
+
+def planned_signature(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Signature:
+    """Inputs of fixed shape may be left out."""
+    given = {graph.input_aliases.get(name, name) for name in shapes}
+    fixed = {x.name: x.type.shape for x in graph.inputs if x.type.is_static and x.name not in given}
+    signature = []
+    for operand, shape in zip(graph.inputs, in_model_order(graph, {**fixed, **shapes}), strict=True):
+        is_shape = np.ndim(shape) == 1 and all(
+            isinstance(size, Integral) and int(size) >= 0 for size in shape
+        )
+        if operand.type.dtype is None or operand.type.container or not is_shape:
+            raise InputError(
+                f"input {operand.name!r} ({operand.type}) cannot be planned with shape {shape!r:.80}"
+            )
+        signature.append((operand.type.dtype, tuple(map(int, shape))))
+    return tuple(signature)
 
 
 def report_memory(parts: Sequence[Part], lanes: int, limit: int | None = None) -> MemoryPlan:
