@@ -23,8 +23,8 @@ from dataflow_rt.sizes import parse_size
 DEFAULT_LIMIT = "10GB"
 
 # The cache's root may be a folder with other things in it, so only these are ever deleted.
-_PURPOSES = ("artifacts", "kernels", "sources")
-_ENTRY_NAME = re.compile(r"[0-9a-f]{16,}|\.writing-\w+")
+_PURPOSES = ("artifacts", "kernels", "profiles", "sources")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{16,}(\.json)?|\.writing-\w+")
 _DRAFT_PREFIX = ".writing-"
 
 _UNIT_BYTES = 32 << 10

@@ -86,7 +86,7 @@ def _arrange(rows: Sequence[list[Spot]]) -> None:
 
 
 def _straighten(lines: Sequence[list[Spot]], by_row: Mapping[int, list[Spot]]) -> None:
-    """A line that passes any row's boxes on the outside runs straight, clear of all. Shorter ones go inside."""
+    """A line that passes outside any row's boxes runs straight, clear of all. Shorter ones go inside."""
     reach = {row: max(abs(x.x) + x.width / 2 if x.width else 0 for x in own) for row, own in by_row.items()}
     edges = {1: dict(reach), -1: dict(reach)}
     for line in sorted(lines, key=len):

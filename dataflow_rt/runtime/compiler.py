@@ -61,7 +61,7 @@ def _artifact(
 
     def build() -> Artifact:
         if isinstance(local, Path) and local.is_file() and local.stat().st_size > _SLOW_MODEL_BYTES:
-            announce(f"compiling {local.name} and packing its weights into {cache_root()}")
+            announce(f"compiling {local.name}, once, into {cache_root()}")
         artifact = store_artifact(lower(load(source), backends, options, placement))
         return_freed_memory(artifact.nbytes)
         return artifact

@@ -19,7 +19,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from dataflow_rt.backends.cpu import host
-from dataflow_rt.cache import cache_errors, cache_folder, source_digest
+from dataflow_rt.cache import cache_errors, cache_folder, cache_root, source_digest
+from dataflow_rt.progress import announce
 from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.staging import replacing
 
@@ -90,6 +91,7 @@ def _object_code(name: str) -> ObjectCode:
         header, _, code = stored[4:].partition(b"\n")
         return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
 
+    announce(f"compiling kernels for this processor, once, into {cache_root()}")
     from dataflow_rt.backends.cpu.native.compiler import compile_kernel
 
     compiled = compile_kernel(name)
