@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import dataflow_rt as dfrt
 from dataflow_rt.options import EXECUTOR_NAMES, GRANULARITIES, PLANNER_NAMES, PRECISIONS
@@ -41,9 +41,13 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--planner", choices=PLANNER_NAMES, help="default: auto, the smallest plan")
 
 
-def compile_model(arguments: Namespace) -> CompiledModel:
+def compile_options(arguments: Namespace) -> dict[str, Any]:
     given = {name: value for name in _COMPILE_OPTIONS if (value := getattr(arguments, name)) is not None}
     by_hand = (arguments.place_default, dict(arguments.place_operator), dict(arguments.place_node))
     if any(by_hand) or arguments.placement_profile:
         given["placement"] = dfrt.Placement(*by_hand, arguments.placement_profile)
-    return dfrt.compile(arguments.model, **given)
+    return given
+
+
+def compile_model(arguments: Namespace) -> CompiledModel:
+    return dfrt.compile(arguments.model, **compile_options(arguments))

@@ -7,19 +7,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-_LISTENER: ContextVar[Callable[[Path], object] | None] = ContextVar("companion listener", default=None)
+_LISTENERS: ContextVar[tuple[Callable[[Path], object], ...]] = ContextVar("companion listeners", default=())
 
 
 def will_read(path: Path) -> None:
     """A frontend calls this first, with the path as the model names it, links unresolved."""
-    if listener := _LISTENER.get():
+    for listener in _LISTENERS.get():
         listener(path)
 
 
 @contextmanager
 def listening(listener: Callable[[Path], object]) -> Iterator[None]:
-    token = _LISTENER.set(listener)
+    token = _LISTENERS.set((*_LISTENERS.get(), listener))
     try:
         yield
     finally:
-        _LISTENER.reset(token)
+        _LISTENERS.reset(token)

@@ -18,6 +18,7 @@ from dataflow_rt.options import Options
 from dataflow_rt.progress import announce
 from dataflow_rt.runtime.automatic import AutomaticModel
 from dataflow_rt.runtime.engine import Engine
+from dataflow_rt.runtime.fingerprint import fingerprinting
 from dataflow_rt.runtime.model import CompiledModel
 from dataflow_rt.runtime.source_index import Source, build_and_remember, find_artifact
 from dataflow_rt.sizes import parse_size
@@ -49,16 +50,22 @@ def compile(
     limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
     options = Options(names, executor, granularity, threads, precision, limit, poison, planner)
     backends = {name: create_backend(name, options) for name in names}
-    if len(backends) > 1 and (placement is None or placement.default is None):
-        return AutomaticModel(load(source), backends, options, placement or Placement())
-    return CompiledModel(Engine(_artifact(source, backends, options, placement), options))
+    local = locate(source, weights=False)
+    if not isinstance(local, Source):
+        source = local = load(local)
+    with fingerprinting(local) as digests:
+        model: CompiledModel
+        if len(backends) > 1 and (placement is None or placement.default is None):
+            model = AutomaticModel(load(source), backends, options, placement or Placement())
+        else:
+            model = CompiledModel(Engine(_artifact(source, local, backends, options, placement), options))
+    model.fingerprint = " ".join(sorted(digests))
+    return model
 
 
 def _artifact(
-    source: Any, backends: Mapping[str, Backend], options: Options, placement: Placement | None
+    source: Any, local: Any, backends: Mapping[str, Backend], options: Options, placement: Placement | None
 ) -> Artifact:
-    local = locate(source, weights=False)
-
     def build() -> Artifact:
         if isinstance(local, Path) and local.is_file() and local.stat().st_size > _SLOW_MODEL_BYTES:
             announce(f"compiling {local.name}, once, into {cache_root()}")

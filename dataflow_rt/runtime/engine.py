@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from dataflow_rt.ir.types import Array
@@ -19,9 +19,11 @@ from dataflow_rt.passes.rows import find_row_axes
 from dataflow_rt.runtime.crossing import find_crossing
 from dataflow_rt.runtime.division import BindingKey, Divider, Part, Run, as_one_task
 from dataflow_rt.runtime.interface import check_shapes, convert_input
+from dataflow_rt.runtime.reference import EngineReference
 from dataflow_rt.runtime.slicing import join_rows, take_rows
 from dataflow_rt.scheduler.budget import Budget
 from dataflow_rt.scheduler.executors import EXECUTORS
+from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.scheduler.task_graph import DaskGraph, DaskGraphWriter, TaskSpec
 
 
@@ -46,8 +48,10 @@ class Engine:
         self.divider = Divider(self.program, self.row_axes, options.granularity, self.lanes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.artifact.ensure_stored()
-        return open_engine, (self.artifact.folder, self.options)
+        return open_engine, (self.reference(),)
+
+    def reference(self, client: Any = None) -> EngineReference:
+        return EngineReference.to(self.artifact, self.options, client)
 
     def parts(self, signature: Signature) -> tuple[Part, ...]:
         return self.program.cached(signature, lambda: self._divide(signature))
@@ -94,10 +98,26 @@ class Engine:
         return parts
 
 
-@lru_cache(maxsize=4)
-def open_engine(folder: Path, options: Options) -> Engine:
-    """The engine that unpickled models and tasks share in a process."""
-    return Engine(Artifact(folder), options)
+class _SharedEngines(ForkAware):
+    """The engines that unpickled models and tasks share in a process. The last few stay pinned."""
+
+    def __init__(self) -> None:
+        self._open = lru_cache(maxsize=4)(lambda known: Engine(known.open_artifact(), known.options))
+        super().__init__()
+
+    def renew(self) -> None:
+        self._lock = Lock()
+
+    def open(self, reference: EngineReference) -> Engine:
+        with self._lock:
+            return self._open(reference.here())
+
+
+_SHARED = _SharedEngines()
+
+
+def open_engine(reference: EngineReference) -> Engine:
+    return _SHARED.open(reference)
 
 
 class TaskCall:
@@ -106,21 +126,24 @@ class TaskCall:
     An `index` of None stands for all of the binding's tasks, as one.
     """
 
-    def __init__(self, engine: Engine, key: BindingKey, index: int | None, run: Run | None = None) -> None:
+    def __init__(
+        self, engine: Engine | EngineReference, key: BindingKey, index: int | None, run: Run | None = None
+    ) -> None:
         self._engine = engine
         self._key = key
         self._index = index
         self._run = run
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskCall, (self._engine, self._key, self._index)
+        reference = self._engine.reference() if isinstance(self._engine, Engine) else self._engine
+        return TaskCall, (reference, self._key, self._index)
 
     def __call__(self, *values: Array) -> Any:
         results = (self._run or self._bind())(values)
         return results[0] if len(results) == 1 else results
 
     def _bind(self) -> Run:
-        program = self._engine.program
+        program = (self._engine if isinstance(self._engine, Engine) else open_engine(self._engine)).program
         if self._index is not None:
             return program.binding(*self._key).tasks[self._index].run
         run = as_one_task(program.binding(*self._key), program.budget)

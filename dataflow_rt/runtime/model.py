@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
+from threading import Lock
 from typing import Any, Self
 
 from dataflow_rt.errors import Error
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.binding import signature_of
 from dataflow_rt.lowering.reference import copy_value
-from dataflow_rt.runtime.engine import Engine
+from dataflow_rt.runtime.engine import Engine, open_engine
 from dataflow_rt.runtime.interface import TensorInfo, in_model_order
+from dataflow_rt.runtime.reference import EngineReference
 from dataflow_rt.runtime.report import MemoryPlan, planned_signature, report_memory
 from dataflow_rt.scheduler.call_queue import CallQueue
 from dataflow_rt.scheduler.executors import EXECUTORS
@@ -20,6 +22,9 @@ from dataflow_rt.scheduler.task_graph import DaskGraph
 
 class CompiledModel:
     """Safe to call from many threads. Inputs are never written, and outputs belong to the caller."""
+
+    fingerprint = ""
+    """A hash of what it was compiled from, which no option and no release changes."""
 
     def __init__(self, engine: Engine) -> None:
         graph = engine.graph
@@ -77,7 +82,7 @@ class CompiledModel:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModel, (self.engine,)
+        return _ArrivedModel, (self.engine.reference(), self.fingerprint)
 
     def __dask_tokenize__(self) -> tuple[str, str]:
         return self.engine.artifact.name, repr(self.options)
@@ -106,6 +111,33 @@ class CompiledModel:
         else:
             results = self._executor.execute(*engine.task_graph(parts, values))
         return dict(zip(engine.graph.output_names, results, strict=True))
+
+
+class _ArrivedModel(CompiledModel):
+    """An unpickled model, which opens its engine when it is first used."""
+
+    def __init__(self, reference: EngineReference, fingerprint: str) -> None:
+        self.options, self.fingerprint = reference.options, fingerprint
+        self._reference, self._opening = reference, Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        # Dask probes what it carries for other attributes, on the scheduler too.
+        if name in ("inputs", "outputs", "_engine", "_executor", "_queue"):
+            with self._opening:
+                if "_engine" not in vars(self):
+                    super().__init__(open_engine(self._reference))
+        return super().__getattribute__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if "_engine" in vars(self):
+            self.engine.reference()  # It is stored, and offered to this process's own client.
+        return _ArrivedModel, (self._reference, self.fingerprint)
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        return self._reference.name, repr(self._reference.options)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if "_engine" in vars(self) else f"<CompiledModel {self._reference.name}>"
 
 
 def _values(engine: Engine, inputs: Mapping[str, Any]) -> list[Array]:

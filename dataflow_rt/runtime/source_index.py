@@ -17,7 +17,7 @@ from typing import Any
 
 from dataflow_rt.cache import cache_errors, cache_folder, source_digest
 from dataflow_rt.eviction import mark_used, record_write
-from dataflow_rt.frontends.companions import listening
+from dataflow_rt.frontends.companions import listening, will_read
 from dataflow_rt.lowering.artifact import Artifact, UnusableArtifact
 from dataflow_rt.options import Options
 from dataflow_rt.staging import replacing
@@ -34,7 +34,9 @@ def find_artifact(source: Source, options: Options) -> Artifact | None:
     with suppress(OSError, UnusableArtifact):
         if entry := _read(_key(source, options)):
             name, companions = entry
-            if all(_file_digest(Path(path)) == digest for path, digest in companions.items()):
+            if all(file_digest(Path(path)) == digest for path, digest in companions.items()):
+                for path in companions:  # Listeners hear of the same files as when it is loaded.
+                    will_read(Path(path))
                 return Artifact(cache_folder("artifacts") / name)
     return None
 
@@ -49,19 +51,19 @@ def build_and_remember(source: Source, options: Options, build: Callable[[], Art
 
     def note(path: Path) -> None:
         if (name := str(path.absolute())) not in companions:
-            companions[name] = _file_digest(path)
+            companions[name] = file_digest(path)
 
     with listening(note):
         artifact = build()
     with suppress(OSError):
-        if key == _key(source, options) and all(_file_digest(Path(p)) == d for p, d in companions.items()):
+        if key == _key(source, options) and all(file_digest(Path(p)) == d for p, d in companions.items()):
             _write(key, [artifact.name, companions])
     return artifact
 
 
 def _key(source: Source, options: Options) -> str:
     if isinstance(source, Path):  # The same file in another folder has other weight files beside it.
-        content = f"{_file_digest(source)} {source.absolute().parent}"
+        content = f"{file_digest(source)} {source.absolute().parent}"
     else:
         content = hashlib.sha256(source).hexdigest()
     # These decide nothing until the model is bound.
@@ -69,7 +71,7 @@ def _key(source: Source, options: Options) -> str:
     return f"{content} {options!r}"
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(path)
     status = path.stat()
