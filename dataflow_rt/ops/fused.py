@@ -27,20 +27,20 @@ class ElementStep(NamedTuple):
     sources: tuple[int | None, ...]
 
 
-def _run(xp: Namespace, name: str, *inputs: Array, **attributes: Any) -> Array:
+def run_operator(xp: Namespace, name: str, *inputs: Array, **attributes: Any) -> Array:
     return find_operator(name).evaluate(xp, inputs, attributes, 1)[0]
 
 
-def _finish(xp: Namespace, y: Array, residual: Array, activation: Activation | None) -> Array:
+def finish(xp: Namespace, y: Array, residual: Array, activation: Activation | None) -> Array:
     if residual is not None:
         y = y + residual
     if activation is None:
         return y
     parameters = [None if value is None else xp.asarray(value, y.dtype) for value in activation.parameters]
-    return _run(xp, activation.operator, y, *parameters, **activation.attributes)
+    return run_operator(xp, activation.operator, y, *parameters, **activation.attributes)
 
 
-def _with_residual(shape: Shape, residual: TensorType | None) -> Shape:
+def with_residual(shape: Shape, residual: TensorType | None) -> Shape:
     if residual is not None and (residual.rank != len(shape) or any(map(differ, residual.shape, shape))):
         raise ValueError(f"the residual must have shape {shape}")
     return shape
@@ -61,7 +61,7 @@ def _conv_shape(
 ) -> Shape:
     rules = find_operator("Conv")
     assert rules.shape is not None
-    return _with_residual(rules.apply(rules.shape, (x, w, bias), conv, 1), residual)
+    return with_residual(rules.apply(rules.shape, (x, w, bias), conv, 1), residual)
 
 
 @operator(
@@ -82,7 +82,7 @@ def fused_conv(
     activation: Activation | None = None,
 ) -> Array:
     """activation(Conv(x, w, bias) + residual), with Conv's attributes in `conv`."""
-    return _finish(xp, _run(xp, "Conv", x, w, bias, **conv), residual, activation)
+    return finish(xp, run_operator(xp, "Conv", x, w, bias, **conv), residual, activation)
 
 
 def _fully_connected_shape(
@@ -92,7 +92,7 @@ def _fully_connected_shape(
         raise ValueError("the input's last size must equal the first of a weight matrix")
     if bias is not None and (bias.rank != 1 or differ(bias.shape[0], w.shape[1])):
         raise ValueError(f"the bias must have shape ({w.shape[1]},)")
-    return _with_residual((*x.shape[:-1], w.shape[1]), residual)
+    return with_residual((*x.shape[:-1], w.shape[1]), residual)
 
 
 @operator(
@@ -112,8 +112,8 @@ def fully_connected(
     activation: Activation | None = None,
 ) -> Array:
     """activation(x @ w + bias + residual)."""
-    y = _run(xp, "MatMul", x, w)
-    return _finish(xp, y if bias is None else y + bias, residual, activation)
+    y = run_operator(xp, "MatMul", x, w)
+    return finish(xp, y if bias is None else y + bias, residual, activation)
 
 
 def _attention_shape(q: TensorType, keys: TensorType, v: TensorType, mask: TensorType | None = None) -> Shape:
@@ -155,11 +155,11 @@ def fused_attention(
 
     With `nan_to_zero`, a row whose weights are NaN, as when every position is masked, attends to nothing.
     """
-    scores = _run(xp, "MatMul", q, keys) * xp.asarray(scale, q.dtype)
-    weights = _run(xp, "Softmax", scores if mask is None else scores + mask)
+    scores = run_operator(xp, "MatMul", q, keys) * xp.asarray(scale, q.dtype)
+    weights = run_operator(xp, "Softmax", scores if mask is None else scores + mask)
     if nan_to_zero:
         weights = xp.where(xp.isnan(weights), xp.zeros((), weights.dtype), weights)
-    return _run(xp, "MatMul", weights, v)
+    return run_operator(xp, "MatMul", weights, v)
 
 
 @operator(
@@ -170,5 +170,5 @@ def elementwise_chain(xp: Namespace, *inputs: Array, steps: Sequence[ElementStep
     values = list(inputs)
     for step in steps:
         sources = [None if source is None else values[source] for source in step.sources]
-        values.append(_run(xp, step.operator, *sources, **step.attributes))
+        values.append(run_operator(xp, step.operator, *sources, **step.attributes))
     return values[-1]
