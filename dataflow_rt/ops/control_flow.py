@@ -64,7 +64,7 @@ def _substitute(type_: TensorType, sizes: Sizes) -> Shape | None:
     concrete = {name: size for name, size in sizes.items() if not isinstance(size, Sym)}
 
     def size_of(dim: Dim) -> Dim:
-        if (name := name_of(dim)) in sizes:
+        if (name := name_of(dim)) and name in sizes:
             return sizes[name]
         # A body that will not run need not make sense for these sizes.
         if names_in([dim]) <= concrete.keys() and (size := evaluate(dim, concrete)) >= 0:

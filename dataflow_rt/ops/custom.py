@@ -44,6 +44,10 @@ def register_operator(
     return register
 
 
+def is_registered(name: str) -> bool:
+    return name in _REGISTERED
+
+
 def _read_only(value: Array) -> Array:
     """An input may be the caller's own array, or be read again by another operation."""
     if isinstance(value, list):

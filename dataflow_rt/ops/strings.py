@@ -121,7 +121,9 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         counts = np.minimum(counts, 1)
     if mode != "TF" and weights:
-        counts *= np.array(weights, np.float32)[: shape[-1]]
+        factors = np.ones(shape[-1], np.float32)
+        factors[columns] = weights
+        counts *= factors
     return counts.reshape(shape)
 
 

@@ -13,6 +13,7 @@ from dataflow_rt.passes.fuse_activations import ACTIVATION_FUSIONS
 from dataflow_rt.passes.fuse_attention import ATTENTION_FUSIONS
 from dataflow_rt.passes.fuse_epilogues import EPILOGUE_FUSIONS
 from dataflow_rt.passes.fuse_normalization import NORMALIZATION_FUSIONS
+from dataflow_rt.passes.fuse_softmax import SOFTMAX_FUSIONS
 from dataflow_rt.passes.merge_projections import merge_projections
 from dataflow_rt.passes.rewriting import apply_patterns
 from dataflow_rt.passes.simplify import SIMPLIFICATIONS
@@ -24,7 +25,9 @@ def optimize(graph: Graph, finish: Callable[[Graph], Graph]) -> Graph:
     graph = fold_constants(remove_dead_code(graph))
     graph = merge_duplicates(apply_patterns(graph, SIMPLIFICATIONS))
     # Formulas are recognised whole, before their first products and sums can be taken for epilogues.
-    graph = apply_patterns(graph, (*ACTIVATION_FUSIONS, *NORMALIZATION_FUSIONS, *ATTENTION_FUSIONS))
+    graph = apply_patterns(
+        graph, (*ACTIVATION_FUSIONS, *NORMALIZATION_FUSIONS, *SOFTMAX_FUSIONS, *ATTENTION_FUSIONS)
+    )
     graph = apply_patterns(graph, (*EPILOGUE_FUSIONS, *SIMPLIFICATIONS))
     graph = finish(merge_projections(merge_duplicates(graph)))
 

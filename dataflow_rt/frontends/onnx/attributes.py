@@ -99,7 +99,7 @@ def unwrap_type(type_: TypeProto) -> tuple[str, TypeProto.Tensor]:
 
 @cache
 def _declared(name: str, version: int, domain: str) -> tuple[dict[str, int], set[str]]:
-    attributes = defs.get_schema(name, version, domain).attributes
+    attributes: dict[str, Any] = defs.get_schema(name, version, domain).attributes
     kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
     return kinds, {name for name, attribute in attributes.items() if attribute.required}
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
 
 from dataflow_rt.frontends.onnx.limits import NEWEST_OPSETS
 from dataflow_rt.frontends.onnx.node import all_translations
 from dataflow_rt.ir.graph import Operand
+from dataflow_rt.ops.custom import is_registered
 from dataflow_rt.ops.registry import all_operators
 
 FunctionKey = tuple[str, str]
@@ -35,12 +37,16 @@ def local_functions(functions: Iterable[FunctionProto]) -> dict[FunctionKey, Fun
 def local_function(node: NodeProto, functions: Mapping[FunctionKey, FunctionProto]) -> FunctionProto | None:
     """The model's own definition, unless the user has registered an operator in its place."""
     name = operator_name(node)
-    return None if name in all_operators() and domain_of(node) else functions.get((name, node.overload))
+    return None if is_registered(name) else functions.get((name, node.overload))
 
 
 def is_native(name: str) -> bool:
-    """Whether we have the operator, or a translation of all its versions."""
-    return name in all_operators() or any(t.before == math.inf for t in all_translations().get(name, ()))
+    return name in all_operators() or is_translated(name)
+
+
+def is_translated(name: str) -> bool:
+    """Whether a translation covers all its versions."""
+    return any(translation.before == math.inf for translation in all_translations().get(name, ()))
 
 
 def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
@@ -48,12 +54,12 @@ def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | N
     return _schema(str(node.op_type), opsets.get(domain, 0), domain) if domain in NEWEST_OPSETS else None
 
 
-def has_body(schema: defs.OpSchema) -> bool:
+def has_body(schema: Any) -> bool:
     return schema.has_function or schema.has_context_dependent_function
 
 
 def standard_body(
-    schema: defs.OpSchema,
+    schema: Any,  # onnx's type stubs leave out functions.
     node: NodeProto,
     attributes: Mapping[str, AttributeProto],
     inputs: Sequence[Operand | None],
@@ -81,10 +87,20 @@ def standard_body(
 
 @lru_cache(maxsize=4096)
 def _schema(name: str, version: int, domain: str) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(name, min(max(version, 0), 2**31 - 1), domain)
-    except defs.SchemaError:
+    """An operator that is used before the standard had it, as onnxruntime allows, has its first meaning."""
+    versions = standard_versions().get((domain, name))
+    if not versions:
         return None
+    return defs.get_schema(name, max([v for v in versions if v <= version] or versions[:1]), domain)
+
+
+@cache
+def standard_versions() -> Mapping[tuple[str, str], list[int]]:
+    """The opsets at which each (domain, operator) changed, oldest first."""
+    versions: dict[tuple[str, str], list[int]] = {}
+    for schema in sorted(defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+        versions.setdefault((schema.domain, schema.name), []).append(schema.since_version)
+    return versions
 
 
 def _type_proto(operand: Operand | None) -> TypeProto:

@@ -95,8 +95,7 @@ class Scope:
             outputs.pop()
         values = read_attributes(attributes, self.storage)
         node = Node(name, tuple(inputs), values, tuple(outputs), self.prefix + node_name(proto), self)
-        # An operator that is newer than the model's opset has no older meaning.
-        return _translate(node, schema.since_version if schema else None)
+        return _translate(node, schema.since_version if schema else 0)
 
     def _call(
         self,
@@ -120,9 +119,9 @@ class Scope:
         return [scope.find(inner, describe(call)) if outer else None for inner, outer in wanted]
 
 
-def _translate(node: Node, version: int | None) -> Sequence[Operand | None]:
+def _translate(node: Node, version: int) -> Sequence[Operand | None]:
     for before, translate in all_translations().get(node.type, ()):
-        if before == float("inf") or (version is not None and version < before):
+        if version < before:
             result = translate(node)
             if not isinstance(result, Node):
                 return [result] if isinstance(result, Operand) else result

@@ -54,7 +54,8 @@ class Storage:
         start, available = int(offset), stream.seek(0, io.SEEK_END)
         if not 0 <= start <= available - size:
             raise ValueError(
-                f"its file is truncated: it needs bytes {start:,} to {start + size:,} of {available:,}"
+                f"it needs bytes {start:,} to {start + size:,} of a file of {available:,}, "
+                "which is truncated or a Git LFS pointer"
             )
         self._memory_left -= size
         if self._memory_left < 0:

@@ -10,6 +10,7 @@ from dataflow_rt.errors import ModelError
 from dataflow_rt.frontends.onnx import functions
 from dataflow_rt.frontends.onnx.limits import DEEPEST_NESTING, MOST_NODES, NEWEST_OPSETS
 from dataflow_rt.frontends.onnx.ordering import describe, subgraphs
+from dataflow_rt.ops.custom import is_registered
 
 _MOST_LISTED = 200
 
@@ -72,8 +73,8 @@ def _lack(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
         )
     schema = functions.find_schema(node, opsets)
     if schema is None:
-        # onnxruntime puts some operators of its own in the standard's domain, as users may.
-        return None if functions.is_native(name) else name
+        # The operators that our passes make are not for models to name.
+        return None if is_registered(name) or functions.is_translated(name) else name
     if functions.is_native(name):
         is_known = schema.since_version <= NEWEST_OPSETS[domain]
         return None if is_known else f"{name} at opset {schema.since_version}"

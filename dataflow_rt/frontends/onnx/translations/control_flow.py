@@ -132,7 +132,7 @@ def if_(node: Node) -> Translated:
         taken = "then_branch" if read_scalar(condition.type, "the condition") else "else_branch"
         return _nodes_of(node.attributes[taken])(node.scope, [])
     branches = {name: _close(node, [], _nodes_of(graph)) for name, graph in node.attributes.items()}
-    return node.taking(condition, *_captured(node)).but(**branches)
+    return replace(node, inputs=(condition, *_captured(node)), attributes=branches)
 
 
 @translates("Loop")

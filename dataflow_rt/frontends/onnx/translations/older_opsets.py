@@ -158,7 +158,7 @@ def parameters_for_each_group(node: Node) -> Translated:
 def asymmetric_resize(node: Node) -> Translated:
     x, scales, mode = node.inputs[0], node.input(1), node.attributes.get("mode", "nearest")
     if "height_scale" in node.attributes:
-        scales = np.float32([1, 1, node.attributes["height_scale"], node.attributes["width_scale"]])
+        scales = np.array([1, 1, node.attributes["height_scale"], node.attributes["width_scale"]], np.float32)
     elif scales is None:
         scales = np.array(node.attributes["scales"], np.float32)
     attributes = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric"}
@@ -202,3 +202,21 @@ def dft_axis_attribute(node: Node) -> Translated:
 @translates("HammingWindow", before=29)
 def exact_hamming(node: Node) -> Translated:
     return node.but(alpha=25 / 46, beta=21 / 46)
+
+
+@translates("OneHot", before=11)
+def negative_indices_match_nothing(node: Node) -> Translated:
+    indices, depth = (node.op("Cast", x, to=np.dtype(np.int64)) for x in node.inputs[:2])
+    past_the_end = node.op("Squeeze", depth)
+    return node.taking(node.op("Where", node.op("Less", indices, 0), past_the_end, indices), *node.inputs[1:])
+
+
+@translates("Cast", "CastLike", before=24)
+def infinity_does_not_saturate(node: Node) -> Translated:
+    """It became NaN in the float8 types that have no negative zero."""
+    x, *like = node.inputs
+    target = like[0].type.dtype if like else node.attributes["to"]
+    if not (str(target).endswith("fnuz") and "float" in str(x.type.dtype)):
+        return node
+    wide = node.op("Cast", x, to=np.dtype(np.float64))
+    return node.taking(node.op("Where", node.op("IsInf", wide), np.float64("nan"), wide), *like)

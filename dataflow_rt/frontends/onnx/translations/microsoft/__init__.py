@@ -1,1 +1,1 @@
-"""onnxruntime's own operators, spelled out in standard ones so that the passes and tuned kernels serve them."""
+"""onnxruntime's own operators, spelled out in standard ones so that our fusions and kernels serve them."""

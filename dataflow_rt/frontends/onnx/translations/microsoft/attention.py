@@ -38,8 +38,8 @@ def scaled_scores(node: Node, q: Operand, k: Operand, scale: float) -> Operand:
     """A scale of 0 stands for the usual one."""
     axes = range(k.type.rank)
     scores = node.op("MatMul", q, node.op("Transpose", k, perm=(*axes[:-2], axes[-1], axes[-2])))
-    if scale or isinstance(depth := q.type.shape[-1], int):
-        return times(node, scores, scale or depth**-0.5)
+    if scale or isinstance(q.type.shape[-1], int):
+        return times(node, scores, scale or int(q.type.shape[-1]) ** -0.5)
     return node.op("Div", scores, node.op("Sqrt", node.op("CastLike", size(node, q, -1), q)))
 
 

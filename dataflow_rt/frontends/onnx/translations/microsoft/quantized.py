@@ -11,6 +11,7 @@ from dataflow_rt.frontends.onnx.node import Node, Translated, translates
 from dataflow_rt.frontends.onnx.tensors import unpack_bits
 from dataflow_rt.frontends.onnx.translations.microsoft.attention import MASKED, attend_to_projections
 from dataflow_rt.frontends.onnx.translations.microsoft.expansion import DOMAIN, expands, plus, refuse, times
+from dataflow_rt.frontends.onnx.translations.microsoft.layers import embed_and_normalize
 from dataflow_rt.frontends.onnx.translations.older_opsets import over_all_later_axes
 from dataflow_rt.ir.builder import constant_operand
 from dataflow_rt.ir.graph import Operand
@@ -72,6 +73,16 @@ def quantized_attention(
 ) -> Translated:
     projections: Any = matmul_to_float(node, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     return attend_to_projections(node, projections, mask, past, None)
+
+
+@expands("QEmbedLayerNormalization")
+def quantized_embedding(node: Node, ids: Operand, *_: Operand, epsilon: float = 1e-12) -> Translated:
+    """Five tables and the mask follow the two lists of ids; then come the tables' scales and zero points."""
+    tables = [
+        node.input(at) and node.op("DequantizeLinear", *map(node.input, (at, at + 6, at + 11)))
+        for at in range(2, 7)
+    ]
+    return embed_and_normalize(node, ids, node.input(1), *tables, node.input(7), epsilon=epsilon)
 
 
 @expands("QGemm")
@@ -166,7 +177,7 @@ def _restore(levels: np.ndarray, scales: np.ndarray, zeros: Any, block_size: int
         )
     block_of = np.arange(length) // block_size
     real = levels.astype(np.float32)
-    real -= zeros if np.isscalar(zeros) else zeros[..., block_of].astype(np.float32)
+    real -= zeros if isinstance(zeros, int) else zeros[..., block_of].astype(np.float32)
     real *= scales[..., block_of]
     return real.astype(scales.dtype, copy=False)
 
