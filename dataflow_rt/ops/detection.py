@@ -183,7 +183,8 @@ def _suppression_dtype(
     boxes: TensorType, scores: TensorType, *_: TensorType | None, center_point_box: int
 ) -> type:
     require_choice("center_point_box", center_point_box, 0, 1)
-    float_dtype(boxes, scores)
+    if float_dtype(boxes, scores) == np.float64:
+        raise ValueError("it needs float32 boxes and scores, and has float64")
     return np.int64
 
 
@@ -195,6 +196,13 @@ def _overlaps(xp: Namespace, a: Array, b: Array, threshold: float) -> Array:
     return shared / (a[4, :, None] + b[4] - shared) > threshold
 
 
+def _best_first(xp: Namespace, scores: Array, candidates: Array) -> Array:
+    """The candidates by falling score, the earlier first among equals."""
+    # As one integer, a score and its index sort several times faster than a stable argsort takes.
+    bits = (0 - scores[candidates].astype(np.float32)).view(np.int32).astype(np.int64)
+    return xp.sort((xp.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32) | candidates) & 0xFFFFFFFF
+
+
 def _survivors(xp: Namespace, boxes: Array, candidates: Array, most: int, threshold: float) -> Array:
     """Greedy suppression among candidates, best first, a block of them at a time."""
     kept = candidates[:0]
@@ -202,8 +210,10 @@ def _survivors(xp: Namespace, boxes: Array, candidates: Array, most: int, thresh
         if len(kept) >= most:
             break
         block = candidates[start : start + _CANDIDATES]
-        block = block[~_overlaps(xp, boxes[:, block], boxes[:, kept], threshold).any(axis=1)]
-        beats = xp.triu(_overlaps(xp, boxes[:, block], boxes[:, block], threshold), 1)
+        winners = boxes.take(kept, axis=1)
+        block = block[~_overlaps(xp, winners, boxes.take(block, axis=1), threshold).any(axis=0)]
+        rivals = boxes.take(block, axis=1)
+        beats = xp.triu(_overlaps(xp, rivals, rivals, threshold), 1)
         # A box lives if no living better one overlaps it. Each round settles at least one more.
         alive = xp.ones(len(block), bool)
         while not xp.array_equal(alive, unbeaten := ~beats[alive].any(axis=0)):
@@ -239,7 +249,7 @@ def non_max_suppression(
     selected = [xp.empty((0, 3), np.int64)]
     for image, label in xp.argwhere(eligible.any(axis=2)).tolist():
         candidates = xp.flatnonzero(eligible[image, label])
-        candidates = candidates[xp.argsort(-scores[image, label][candidates], kind="stable")]
+        candidates = _best_first(xp, scores[image, label], candidates)
         kept = _survivors(xp, boxes[image], candidates, most, threshold)
         selected.append(xp.stack([xp.full_like(kept, image), xp.full_like(kept, label), kept], axis=1))
     return xp.concatenate(selected)

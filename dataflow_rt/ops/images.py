@@ -31,7 +31,10 @@ def _dtype(stream: TensorType, *, pixel_format: str) -> type:
 @operator("ImageDecoder", shape=_shape, dtype=_dtype)
 def image_decoder(xp: Namespace, stream: Array, *, pixel_format: str = "RGB") -> Array:
     """As the standard asks, a stream that cannot be decoded gives an empty image."""
-    from PIL import Image
+    try:
+        from PIL import Image
+    except ImportError:
+        raise ValueError("it needs Pillow: pip install pillow") from None
 
     try:
         with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:

@@ -1,4 +1,4 @@
-"""Linear attention: each head keeps a matrix, which every token decays, updates and reads."""
+"""The layers of linear-attention models, which carry a state of fixed size from call to call."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import numpy as np
 
 from dataflow_rt.ir.dims import Dim, differ
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.activations import swish
 from dataflow_rt.ops.attention import heads_shape
+from dataflow_rt.ops.convolution import conv
 from dataflow_rt.ops.elements import float_dtype, promote
 from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import batch_at, require_choice, require_rank, require_shape
-from dataflow_rt.ops.windows import Sizes
+from dataflow_rt.ops.windows import Sizes, check_kernel, per_axis
 
 
 def _shapes(
@@ -87,6 +89,7 @@ def linear_attention(
     v_num_heads: int = 0,
     output_count: int = 1,
 ) -> tuple[Array, ...]:
+    """Each head keeps a matrix, which every token decays, updates and reads."""
     counts = {"kv_num_heads": kv_num_heads, "q_num_heads": q_num_heads, "v_num_heads": v_num_heads}
     output_shape, state_shape, history_shape = _shapes(query, key, value, past, decay, beta, **counts)
     batch, length, heads, key_size, value_size = history_shape
@@ -114,3 +117,45 @@ def linear_attention(
         if history is not None:
             history[:, time] = state
     return y.reshape(output_shape), state.astype(state_dtype, copy=False), history
+
+
+def _causal_shapes(
+    x: TensorType,
+    w: TensorType,
+    bias: TensorType | None = None,
+    past: TensorType | None = None,
+    *,
+    dilation: int,
+) -> list[Sizes]:
+    require_rank("the input", x, 3)
+    require_rank("the weight", w, 3)
+    check_kernel(w.shape[2:], 1)
+    per_axis("dilation", (dilation,), 1, 1)
+    state = (*x.shape[:2], (w.shape[2] - 1) * dilation)
+    require_shape("the weight", w, (x.shape[1], 1, w.shape[2]))
+    require_shape("the bias", bias, x.shape[1:2])
+    require_shape("past_state", past, state)
+    return [x.shape, state]
+
+
+def _causal_dtype(*inputs: TensorType | None, activation: str) -> np.dtype | None:
+    require_choice("activation", activation, "none", "silu", "swish")
+    return float_dtype(*inputs)
+
+
+@operator("CausalConvWithState", shape=_causal_shapes, dtype=_causal_dtype, rows=batch_at(0, None, None, 0))
+def causal_conv_with_state(
+    xp: Namespace,
+    x: Array,
+    w: Array,
+    bias: Array = None,
+    past: Array = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Array, Array]:
+    state = _causal_shapes(x, w, bias, past, dilation=dilation)[1]
+    samples = xp.concatenate([xp.zeros(state, x.dtype) if past is None else past, x], axis=2)
+    y = conv(xp, promote(samples), w, bias, dilations=(dilation,), group=len(w)) if x.size else x
+    y = y if activation == "none" else swish(xp, y)
+    return y.astype(x.dtype, copy=False), samples[:, :, x.shape[2] :]

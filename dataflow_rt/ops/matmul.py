@@ -84,26 +84,32 @@ def matmul(xp: Namespace, a: Array, b: Array) -> Array:
 def _gemm_shape(
     a: TensorType, b: TensorType, c: TensorType | None = None, *, transA: int, transB: int
 ) -> Shape:
-    require_rank("A", a, 2)
     require_rank("B", b, 2)
-    rows, columns_of_a = a.shape[::-1] if transA else a.shape
+    if not a.shape:
+        raise ValueError("it cannot multiply a scalar")
+    *rows, columns_of_a = a.shape[:-2] + a.shape[:-3:-1] if transA else a.shape
     rows_of_b, columns = b.shape[::-1] if transB else b.shape
     _check_depth(columns_of_a, rows_of_b)
-    require_broadcast("C", c, (rows, columns))
-    return rows, columns
+    require_broadcast("C", c, (*rows, columns))
+    return (*rows, columns)
+
+
+def _summed_axis(a: TensorType, transA: int) -> int:
+    return max(a.rank - (2 if transA else 1), 0)
 
 
 def _gemm_rows(
     axes: BatchAxes, a: TensorType, b: TensorType, c: TensorType | None = None, *, transA: int, transB: int
 ) -> bool:
-    if axes[0] != (1 if transA else 0) or axes[1] is not None:
+    if axes[0] is None or axes[0] == _summed_axis(a, transA) or axes[1] is not None:
         return False
+    axis = min(axes[0], a.rank - 2)
     product = TensorType(a.dtype, _gemm_shape(a, b, c, transA=transA, transB=transB))
-    return rows_line_up((0, *axes[2:]), (product, c), 2)
+    return rows_line_up((axis, *axes[2:]), (product, c), a.rank - axis)
 
 
 def _gemm_flops(a: TensorType, *_: TensorType | None, transA: int) -> Dim:
-    return 2 * a.shape[0 if transA else 1]
+    return 2 * a.shape[_summed_axis(a, transA)]
 
 
 @operator("Gemm", shape=_gemm_shape, dtype=number_dtype, rows=_gemm_rows, flops=_gemm_flops)
@@ -119,7 +125,7 @@ def gemm(
     transB: int = 0,
 ) -> Array:
     _gemm_shape(a, b, c, transA=transA, transB=transB)
-    y = _product(xp, a.T if transA else a, b.T if transB else b)
+    y = _product(xp, a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
     if alpha != 1:
         y = y * alpha
     if c is not None and beta != 0:

@@ -95,15 +95,15 @@ def batch_normalization(
         others = tuple(axis for axis in range(x.ndim) if axis != 1)
         count = math.prod(x.shape[axis] for axis in others)
         batch_mean = values.sum(axis=others).reshape(mean.shape) / count
-        y = values - per_channel(batch_mean, x.ndim)
-        batch_variance = (y * y).sum(axis=others).reshape(mean.shape) / count
+        values = values - per_channel(batch_mean, x.ndim)
+        batch_variance = (values * values).sum(axis=others).reshape(mean.shape) / count
         for old, new in (mean, batch_mean), (variance, batch_variance):
             running.append((promote(old) * momentum + new * (1 - momentum)).astype(old.dtype))
-        variance = batch_variance
-    else:
-        y = values - per_channel(mean.astype(values.dtype), x.ndim)
+        mean, variance = xp.zeros_like(batch_mean), batch_variance
     factor = promote(scale) / xp.sqrt(promote(variance) + epsilon)
-    return _scale_and_shift(y, per_channel(factor, x.ndim), per_channel(bias, x.ndim), x.dtype), *running
+    y = values * per_channel(factor.astype(values.dtype), x.ndim)
+    y += per_channel(promote(bias) - promote(mean) * factor, x.ndim)
+    return y.astype(x.dtype, copy=False), *running
 
 
 def _layer_shapes(
@@ -206,7 +206,7 @@ def group_normalization(
 def instance_normalization(
     xp: Namespace, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
 ) -> Array:
-    return group_normalization(xp, x, scale, bias, num_groups=_channels(x) or 1, epsilon=epsilon)
+    return group_normalization(xp, x, scale, bias, num_groups=int(_channels(x)) or 1, epsilon=epsilon)
 
 
 def _lrn_shape(x: TensorType, *, size: int) -> Shape:

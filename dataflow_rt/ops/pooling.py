@@ -129,12 +129,19 @@ def max_pool(
     return y if output_count == 1 else (y, _indices_of_maxima(xp, values, maxima, window, storage_order))
 
 
-def _window_counts(window: Window, spatial: Sequence[int], count_include_pad: int) -> np.ndarray:
-    """How many elements each window averages. What `ceil_mode` adds past the padding never counts."""
+def window_counts(window: Window, spatial: Sequence[int], count_include_pad: int) -> np.ndarray:
+    """How many elements each window averages.
+
+    The standard's reference counts what `ceil_mode` adds past the padding as padding too. PyTorch does
+    not, and its exports rely on that. So the reference is followed only in dilated pools, which
+    PyTorch does not have.
+    """
+    dilated = max(window.dilations) > 1
     counts = np.ones((), np.int64)
     for axis, size in enumerate(spatial):
         before, after = window.pads_before[axis], window.pads_after[axis]
-        low, high = (0, before + size + after) if count_include_pad else (before, before + size)
+        padded = window.reach[axis] if dilated else before + size + after
+        low, high = (0, padded) if count_include_pad else (before, before + size)
         starts = np.arange(window.output[axis]) * window.strides[axis]
         first, end = (
             np.clip(-((starts - edge) // window.dilations[axis]), 0, window.kernel[axis])
@@ -159,7 +166,7 @@ def average_pool(
 ) -> Array:
     window = _window(x, auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
     y = _reduce_windows(xp, promote(x), window, 0, "sum")
-    y /= xp.asarray(_window_counts(window, x.shape[2:], count_include_pad), y.dtype)
+    y /= xp.asarray(window_counts(window, x.shape[2:], count_include_pad), y.dtype)
     return y.astype(x.dtype, copy=False)
 
 

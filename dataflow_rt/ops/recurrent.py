@@ -125,10 +125,10 @@ class _Layer:
     ) -> tuple[Array, ...]:
         """`make_step(way, r, wb, rb, *activations)` gives one direction's projection bias and its step."""
         self.shapes(*inputs, direction=direction, hidden_size=hidden_size, layout=layout)
-        x, w, r, b, lengths, *initial = (
-            None if t is None else promote(xp.asarray(t)) for t in inputs[: 5 + self.states]
-        )
-        x, *initial = (t.swapaxes(0, 1) if layout and t is not None else t for t in (x, *initial))
+        arrays: list[Array] = [None if t is None else promote(xp.asarray(t)) for t in inputs]
+        x, w, r, b, lengths, *initial = arrays[: 5 + self.states]
+        if layout:
+            x, initial = x.swapaxes(0, 1), [None if t is None else t.swapaxes(0, 1) for t in initial]
         state_shape = (len(w), x.shape[1], r.shape[2])
         y = xp.empty((len(x), *state_shape), x.dtype)
         finals = [xp.zeros(state_shape, x.dtype) if state is None else state.copy() for state in initial]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, is_nonnegative, names_in, unknown
+from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, is_nonnegative, unknown
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.elements import integer_dtype, is_float, is_integer, is_number, promote
 from dataflow_rt.ops.interpolation import filter_taps
@@ -26,7 +26,7 @@ _TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *(_CROP, "tf_half_pixel_for_nn"),
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -44,7 +44,7 @@ class _Axis:
     scale: float | None = None
 
 
-def _scaled(size: Dim, scale: float) -> Dim:
+def _scaled(size: Dim, scale: Any) -> Dim:
     if not 0 < scale < math.inf:
         raise ValueError(f"scales must be positive, and one is {scale}")
     ratio = Fraction(scale)
@@ -72,7 +72,7 @@ def _resized_axes(
     if scales is not None and sizes is None:
         try:
             factors = read_dims(scales)
-            new = list(map(_scaled, old, factors))
+            new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
         except Undecided:
             new = [unknown() for _ in axes]
     elif sizes is not None and scales is None:
@@ -152,12 +152,6 @@ def _rows(
 ) -> bool:
     if batch[0] is None or any(axis is not None for axis in batch[1:]):
         return False
-    if sizes is not None and keep_aspect_ratio_policy == "stretch":
-        # The sizes may hold the batch size, but only as the size of the batch's own axis.
-        listed = distinct_axes(axes or range(x.rank), x.rank)
-        others = [size for axis, size in zip(listed, read_sizes(sizes), strict=False) if axis != batch[0]]
-        if names_in(others) & names_in([x.shape[batch[0]]]):
-            return False
     return all(
         axis.new_size == axis.size and coordinate_transformation_mode != _CROP
         for axis in _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)

@@ -83,7 +83,7 @@ def _sample(
     return y
 
 
-def _grid_sample_shape(x: TensorType, grid: TensorType) -> Shape:
+def _grid_sample_shape(x: TensorType, grid: TensorType) -> Sizes:
     spatial = spatial_sizes(x.shape)
     require_rank("the grid", grid, len(x.shape))
     require_shape("the grid", grid, (x.shape[0], *grid.shape[1:-1], len(spatial)))

@@ -22,7 +22,7 @@ def softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     def normalized(block: Array) -> Array:
         y = block - block.max(axis=1, keepdims=True)
         xp.exp(y, out=y)
-        y /= y.sum(axis=1, keepdims=True)
+        y *= 1 / y.sum(axis=1, keepdims=True)
         return y
 
     return _along(xp, normalized, x, axis)
@@ -31,8 +31,12 @@ def softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
 @operator("LogSoftmax", shape=same_shape_along, dtype=float_dtype, rows=across_axis, flops=lambda x: 16)
 def log_softmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
     def normalized(block: Array) -> Array:
-        y = block - block.max(axis=1, keepdims=True)
-        y -= xp.log(xp.exp(y).sum(axis=1, keepdims=True))
+        peaks = (xp.arange(len(block))[:, None], block.argmax(axis=1), xp.arange(block.shape[2]))
+        y = block - block[peaks][:, None]
+        # The peak's own 1 is left to log1p, or it would swallow the others when they are tiny.
+        others = xp.exp(y)
+        others[peaks] = 0
+        y -= xp.log1p(others.sum(axis=1, keepdims=True))
         return y
 
     return _along(xp, normalized, x, axis)

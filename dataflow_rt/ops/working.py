@@ -18,9 +18,13 @@ PRODUCT_BLOCK = 1 << 20
 _DEVICE_BLOCK = 1 << 26
 
 
+def _run_length(elements_each: int, limit: int) -> int:
+    return max(1, limit // max(1, elements_each))
+
+
 def blocks(xp: Namespace, count: int, elements_each: int, limit: int = CACHED_BLOCK) -> Iterator[slice]:
     """Cut `count` items into runs of about `limit` elements."""
-    step = max(1, (limit if xp is np else _DEVICE_BLOCK) // max(1, elements_each))
+    step = _run_length(elements_each, limit if xp is np else _DEVICE_BLOCK)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,11 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_count,
     row_stride,
 )
-from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, tap_positions, window_table
+from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.native.loader import Kernel, load_kernel
 from dataflow_rt.lowering.site import Site
+from dataflow_rt.ops.pooling import window_counts
 from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor
 
@@ -62,12 +62,4 @@ def pooling(site: Site) -> None:
 
 
 def _inverse_counts(window: Window, x: Tensor, includes_padding: bool) -> np.ndarray:
-    counts = []
-    for axis, size in enumerate(x.shape[1:-1]):
-        start, stop = (
-            (-window.pads_before[axis], size + window.pads_after[axis]) if includes_padding else (0, size)
-        )
-        positions = tap_positions(window, axis)
-        counts.append(((positions >= start) & (positions < stop)).sum(axis=0))
-    with np.errstate(divide="ignore"):
-        return (1 / reduce(np.multiply.outer, counts)).astype(np.float32)
+    return (1 / window_counts(window, x.shape[1:-1], includes_padding)).astype(np.float32)
