@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dataflow_rt.ir.dims import Shape, name_of
 from dataflow_rt.ir.types import Quantization, TensorType
 
 
@@ -84,6 +85,15 @@ class Graph:
     def constants(self) -> list[Operand]:
         read = [operand for operation in self.operations for operand in operation.operands]
         return [operand for operand in dict.fromkeys([*read, *self.outputs]) if operand.is_constant]
+
+    def named_sizes(self, shapes: Iterable[Shape | None]) -> dict[str, int]:
+        """What each name in the inputs' shapes stands for, given their actual shapes."""
+        return {
+            name: int(size)
+            for operand, shape in zip(self.inputs, shapes, strict=True)
+            for dim, size in zip(operand.type.known_shape or (), shape or (), strict=False)
+            if (name := name_of(dim))
+        }
 
     def walk(self) -> Iterator[Operation]:
         """Every operation, those of subgraphs too."""

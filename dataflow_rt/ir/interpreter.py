@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from dataflow_rt.ir.dims import evaluate
 from dataflow_rt.ir.graph import Graph, Operand
 from dataflow_rt.ir.types import Array
 from dataflow_rt.ops.registry import run_operation
@@ -17,8 +19,11 @@ def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     values: dict[Operand | None, Array] = {operand: operand.type.value for operand in graph.constants()}
     values[None] = None
     values.update(zip(graph.inputs, inputs, strict=True))
+    sizes = graph.named_sizes(getattr(value, "shape", None) for value in inputs)
     for operation in graph.operations:
-        bodies = {name: partial(interpret, body) for name, body in operation.subgraphs.items()}
-        results = run_operation(operation, np, [values[operand] for operand in operation.inputs], bodies)
+        bound: dict[str, Any] = {name: partial(interpret, body) for name, body in operation.subgraphs.items()}
+        if operation.type == "Dimensions":
+            bound["dims"] = [evaluate(dim, sizes) for dim in operation.attributes["dims"]]
+        results = run_operation(operation, np, [values[operand] for operand in operation.inputs], bound)
         values.update(zip(operation.outputs, results, strict=True))
     return [values[operand] for operand in graph.outputs]

@@ -9,7 +9,7 @@ import numpy as np
 
 from dataflow_rt.errors import InputError
 from dataflow_rt.ir.builder import constant_operand
-from dataflow_rt.ir.dims import evaluate, name_of
+from dataflow_rt.ir.dims import evaluate
 from dataflow_rt.ir.graph import Graph, Operand, Operation, types_of
 from dataflow_rt.ir.inference import infer_outputs
 from dataflow_rt.ir.types import TensorType
@@ -23,12 +23,7 @@ _EVALUATED_ELEMENTS = 1 << 14
 def specialize(graph: Graph, input_types: Sequence[TensorType]) -> Graph:
     """Every output of the result comes from an operation, and from one of its own."""
     inputs = tuple(replace(x, type=type_) for x, type_ in zip(graph.inputs, input_types, strict=True))
-    sizes = {
-        name: int(size)
-        for declared, actual in zip(graph.inputs, input_types, strict=True)
-        for dim, size in zip(declared.type.known_shape or (), actual.known_shape or (), strict=False)
-        if (name := name_of(dim))
-    }
+    sizes = graph.named_sizes(type_.known_shape for type_ in input_types)
     concrete = dict(zip(graph.inputs, inputs, strict=True))
     operations: list[Operation] = []
     for operation in graph.operations:
@@ -42,7 +37,11 @@ def specialize(graph: Graph, input_types: Sequence[TensorType]) -> Graph:
         )
         concrete.update(zip(operation.outputs, outputs, strict=True))
         if not all(output.is_constant for output in outputs):
-            operations.append(replace(operation, inputs=operands, outputs=outputs))
+            operations.append(
+                Operation(
+                    operation.type, operands, outputs, operation.attributes, operation.name, operation.backend
+                )
+            )
 
     results: list[Operand] = []
     for operand in (concrete.get(output, output) for output in graph.outputs):
