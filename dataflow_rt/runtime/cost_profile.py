@@ -104,6 +104,7 @@ def measure_kernels(
             for step in task.plan.steps
         ]
         tasks.append(replace(task, sequence=backend.sequence(replace(task.plan, steps=tuple(steps)))))
+        tasks[-1].sequence.prepare()
     replace(part.binding, tasks=tuple(tasks)).run_in_order(given)
     scale = run_seconds / (sum(by_node.total() for by_node in spent.values()) or 1)
     return {name: {node: time * scale for node, time in by_node.items()} for name, by_node in spent.items()}
