@@ -126,6 +126,17 @@ def test_nested_loops_each_change_a_size():
     assert_agrees(model, {"trips": np.array(3), "x": floats(2)})
 
 
+def test_a_for_loop_ignores_its_bodys_condition():
+    model = parse("""
+    g (int64 trips, float x) => (float y) {
+        y = Loop(trips, "", x) <body = b (int64 i, bool c, float a) => (bool d, float a2) {
+            d = Not(c)
+            a2 = Add(a, a)
+        }>
+    }""")
+    assert_gives(model, {"trips": np.array(3), "x": np.array(1, np.float32)}, [np.array(8, np.float32)])
+
+
 def test_a_while_loop_stops_on_its_data():
     model = parse("""
     g (float x) => (float y, float[k] seen) <bool go = {1}, float limit = {100}> {

@@ -116,6 +116,10 @@ def test_all_missing_operators_are_listed_at_once():
     assert not dfrt.onnx_backend.is_compatible(model)
 
 
+def test_a_function_body_that_the_standard_refuses():
+    refused(one_node("Pack", [np.uint8([1, 2])], version=29, bits=99)[0], "Pack node 'y0'.*bits")
+
+
 def test_an_opset_from_the_future():
     refused(one_node("Neg", [X], version=999)[0], "opset 999")
 

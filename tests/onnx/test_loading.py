@@ -79,7 +79,8 @@ TYPES = [
 @pytest.mark.parametrize("code", TYPES, ids=TensorProto.DataType.Name)
 @pytest.mark.parametrize("count", [0, 7, 70_001])
 def test_every_element_type(code, count):
-    values = np.resize([1, -2, 0.5, 4, 0, -1, 2], count).astype(helper.tensor_dtype_to_np_dtype(code))
+    with np.errstate(invalid="ignore"):
+        values = np.resize([1, -2, 0.5, 4, 0, -1, 2], count).astype(helper.tensor_dtype_to_np_dtype(code))
     for tensor in numpy_helper.from_array(values, "w"), helper.make_tensor("w", code, [count], values):
         result = dfrt.load(constant_model(tensor).SerializeToString()).outputs[0].type.value
         assert result.dtype == values.dtype

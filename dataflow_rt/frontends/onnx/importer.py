@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
+from onnx.shape_inference import InferenceError
 
 from dataflow_rt.errors import ModelError
 from dataflow_rt.frontends.onnx import functions
@@ -67,7 +68,7 @@ class Scope:
             inputs = [self.find(name, label) for name in node.input]
             try:
                 outputs = self._import_node(node, inputs)
-            except BAD_OPERANDS as cause:
+            except (*BAD_OPERANDS, InferenceError) as cause:
                 raise ModelError(f"{label}: {cause}") from cause
             except Undecided as cause:
                 raise ModelError(f"{label}: it can only be loaded when {cause} is known") from cause
