@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from dataflow_rt.scheduler.lifetimes import Lifetime, live_bytes
 
+# No order goes under what one node needs by itself. This close to that, searching is not worth its time.
+_NEAR_ENOUGH = 1.01
+
 
 class Node(NamedTuple):
     """`buffers` are those that it reads or writes, each once. One lives from its first node to its last."""
@@ -34,7 +37,7 @@ def lowest_peak_order(nodes: Sequence[Node], sizes: Sequence[int]) -> list[int]:
     lowest = peak_bytes(nodes, sizes, best)
     own = [sum([sizes[buffer] for buffer in node.buffers]) for node in nodes]
     for strategy in _depth_first, _greedy:
-        if lowest <= max(own, default=0):
+        if lowest <= _NEAR_ENOUGH * max(own, default=0):
             break
         order = strategy(nodes, sizes)
         if (peak := peak_bytes(nodes, sizes, order)) < lowest:

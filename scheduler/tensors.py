@@ -7,8 +7,10 @@ reshaped, transposed or sliced operand, or one part of a Concat) is another wind
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -60,7 +62,9 @@ class Tensor:
         return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
 
     def is_contiguous(self) -> bool:
-        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        if self.strides == (plain_strides := contiguous_strides(self.shape)):
+            return True
+        pairs = zip(self.shape, self.strides, plain_strides, strict=True)
         return self.size == 0 or all(size == 1 or stride == plain for size, stride, plain in pairs)
 
     def fills_buffer(self) -> bool:
@@ -69,12 +73,17 @@ class Tensor:
         return whole and self.transposed(self.order).is_contiguous()
 
     def transposed(self, order: Sequence[int]) -> Tensor:
-        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        if order == tuple(range(len(self.shape))):
+            return self
+        shape, strides = (
+            tuple(map(self.shape.__getitem__, order)),
+            tuple(map(self.strides.__getitem__, order)),
+        )
         return Tensor(self.buffer, self.dtype, shape, strides, self.offset)
 
     def narrowed(self, axis: int, start: int, length: int) -> Tensor:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+        return Tensor(self.buffer, self.dtype, shape, self.strides, self.offset + start * self.strides[axis])
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -82,7 +91,7 @@ class Tensor:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[list[int], list[list[int]]]:

@@ -189,10 +189,7 @@ def renamed(dim: Dim, rename: Callable[[str], str]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)  # type: ignore[arg-type]
 
 
 def ceil_div(dim: Dim, divisor: int) -> Dim:

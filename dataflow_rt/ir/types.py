@@ -51,7 +51,7 @@ class TensorType:
         """Whether memory can be planned for it. Strings are Python objects, so theirs cannot."""
         if self.dtype is None or self.dtype.hasobject or self.known_shape is None:
             return False
-        return not any(isinstance(dim, Sym) for dim in self.known_shape)
+        return Sym not in map(type, self.known_shape)
 
     @property
     def contents(self) -> np.ndarray:

@@ -79,13 +79,14 @@ def bind(program: Program, signature: Signature, cut: str, cores: int) -> Bindin
     group_of = {x: index for index, group in enumerate(groups) for op in group for x in op.outputs}
     leaving = {x for index, group in enumerate(groups) for op in group for x in op.operands
                if group_of.get(x, index) != index}  # fmt: skip
+    leaving.update(graph.outputs)
     layouts: dict[Operand, Any] = {}
     tasks: list[BoundTask] = []
     packings: list[Packing] = []
     for index, group in enumerate(groups):
         read = dict.fromkeys(x for operation in group for x in operation.operands if not x.is_constant)
         inputs = [operand for operand in read if group_of.get(operand) != index]
-        outputs = [x for operation in group for x in operation.outputs if x in leaving or x in graph.outputs]
+        outputs = [x for operation in group for x in operation.outputs if x in leaving]
         task, builder = _bind_task(program, graph, group, inputs, outputs, layouts, cores)
         tasks.append(task)
         packings += builder.packings
@@ -126,6 +127,7 @@ def _bind_task(
     foreign = {operation.operands[0] for operation in operations if operation.type == "Permute"}
     given = {x: Tensor.dynamic(x.name) if x in foreign else describe(x, layouts.get(x)) for x in inputs}
     builder = TensorBuilder(backend, program.store, operations, given, outputs, cores)
+    exported = set(outputs)
     for operation in operations:
         site = Site(builder, operation)
         if operation.type == "Permute":
@@ -136,7 +138,7 @@ def _bind_task(
         else:
             generate(builder, operation, program.bodies_of(operation))
         for operand in operation.outputs:
-            if operand in outputs:
+            if operand in exported:
                 for_caller = program.is_top_level and operand in graph.outputs
                 plain = for_caller or (operand in graph.outputs and operand.type.is_static)
                 layouts[operand] = builder.export(site, operand, plain).order

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,7 +11,7 @@ from dataflow_rt.ir.graph import Operation
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.reference import DynamicFunction, ReferenceFunction
 from dataflow_rt.lowering.site import Site, any_strides
-from dataflow_rt.lowering.tensor_builder import TensorBuilder
+from dataflow_rt.lowering.tensor_builder import TensorBuilder, Window
 from dataflow_rt.ops.registry import find_operator, run_operation
 from dataflow_rt.scheduler.tensors import Tensor
 
@@ -26,7 +25,7 @@ def is_static(operation: Operation) -> bool:
 def generate(builder: TensorBuilder, operation: Operation, bodies: Bodies) -> None:
     """`bodies` run the subgraphs; one called "alone" runs the operation itself, on any shapes."""
     site = Site(builder, operation)
-    if not is_static(operation) or any(x.type.size == 0 for x in (*operation.operands, *operation.outputs)):
+    if not all(x.type.is_static and 0 not in x.type.shape for x in (*operation.operands, *operation.outputs)):
         _generate_reference(builder, site, bodies)
     elif find_operator(operation.type).view and all(x.is_constant for x in operation.operands[1:]):
         _generate_view(builder, site, bodies)
@@ -55,16 +54,28 @@ def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> N
 
 
 def _generate_view(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
-    views = _views_of(site.operation, site.input(0, fits=any_strides)) or _views_of(
-        site.operation, site.input(0)
-    )
+    views = _views_of(builder, site.operation, site.input(0, fits=any_strides))
+    views = views or _views_of(builder, site.operation, site.input(0))
     if views is None:
         return _generate_reference(builder, site, bodies)
     for operand, view in zip(site.operation.outputs, views, strict=True):
         builder.register(operand, view)
 
 
-def _views_of(operation: Operation, source: Tensor) -> list[Tensor] | None:
+def _views_of(builder: TensorBuilder, operation: Operation, source: Tensor) -> list[Tensor] | None:
+    """Each layer of a network takes the same views, so they are worked out once."""
+    parameters = tuple(
+        x and (x.type.dtype, x.type.shape, x.type.contents.tobytes()) for x in operation.inputs[1:]
+    )
+    attributes = str(operation.attributes), len(operation.outputs)
+    key = operation.type, attributes, parameters, source.shape, source.strides, source.offset
+    if key not in builder.views:
+        builder.views[key] = _windows_of(operation, source)
+    windows = builder.views[key]
+    return [Tensor(source.buffer, source.dtype, *window) for window in windows] if windows else None
+
+
+def _windows_of(operation: Operation, source: Tensor) -> list[Window] | None:
     """Learn the outputs' strides by running the operator on untouched bytes, one for each element."""
     elements = np.empty((source.buffer.nbytes or 0) // source.dtype.itemsize, np.uint8)
     stand_in = as_strided(elements[source.offset :], source.shape, source.strides)
@@ -73,7 +84,7 @@ def _views_of(operation: Operation, source: Tensor) -> list[Tensor] | None:
     if not all(np.may_share_memory(view, elements) for view in views):
         return None
     start = elements.ctypes.data
-    return [replace(source, shape=v.shape, strides=v.strides, offset=v.ctypes.data - start) for v in views]
+    return [(view.shape, view.strides, view.ctypes.data - start) for view in views]
 
 
 def _generate_concat(builder: TensorBuilder, site: Site) -> None:

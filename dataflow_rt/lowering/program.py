@@ -77,7 +77,7 @@ class Program:
 
     def bodies_of(self, operation: Operation) -> Bodies:
         """Programs for an operation's subgraphs, or for itself if it is heavy and its shapes are dynamic."""
-        shapes = [operand.type.known_shape for operand in operation.operands]
+        shapes = [operand.type.known_shape for operand in operation.operands if not operand.type.is_static]
         if find_operator(operation.type).flops and any(shape is None or names_in(shape) for shape in shapes):
             return {"alone": self._child(_alone(operation), operation).run}
         for body in operation.subgraphs.values():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from dataflow_rt.errors import InputError
 from dataflow_rt.ir.builder import constant_operand
 from dataflow_rt.ir.dims import evaluate
 from dataflow_rt.ir.graph import Graph, Operand, Operation, types_of
-from dataflow_rt.ir.inference import infer_outputs
+from dataflow_rt.ir.inference import TRACKED_ELEMENTS, infer_outputs
 from dataflow_rt.ir.types import TensorType
 from dataflow_rt.ops.registry import find_operator
 from dataflow_rt.passes.dead_code import remove_dead_code
@@ -26,9 +27,14 @@ def specialize(graph: Graph, input_types: Sequence[TensorType]) -> Graph:
     sizes = graph.named_sizes(type_.known_shape for type_ in input_types)
     concrete = dict(zip(graph.inputs, inputs, strict=True))
     operations: list[Operation] = []
+    inferred: dict[Hashable, list[TensorType]] = {}
     for operation in graph.operations:
         operands = tuple(operand and concrete.get(operand, operand) for operand in operation.inputs)
-        types = _output_types(operation, operands, sizes)
+        key = _likeness(operation, operands)
+        if (types := inferred.get(key)) is None:
+            types = _output_types(operation, operands, sizes)
+            if key is not None:
+                inferred[key] = types
         outputs = tuple(
             Operand(old.name, type_, False, old.quantization)
             if type_.value is None
@@ -55,6 +61,22 @@ def specialize(graph: Graph, input_types: Sequence[TensorType]) -> Graph:
     return remove_dead_code(
         replace(graph, inputs=inputs, outputs=tuple(results), operations=tuple(operations))
     )
+
+
+def _likeness(operation: Operation, operands: Sequence[Operand | None]) -> Hashable:
+    """What the rules of a view or a product depend on, since a network repeats its layers. Otherwise None."""
+    operator, first = find_operator(operation.type), operands[0] if operands else None
+    if not (operator.view or operator.flops) or first is None or first.type.value is not None:
+        return None
+    key: list[Hashable] = [operation.type, pickle.dumps(operation.attributes), len(operation.outputs)]
+    for type_ in types_of(operands):
+        if type_ is not None and (type_.symbolic is not None or not type_.is_static):
+            return None
+        value = type_ and type_.value
+        # Only a product's weights are large, and no rule reads those.
+        is_read = value is not None and (operator.view or value.size <= TRACKED_ELEMENTS)
+        key.append(type_ and (type_.dtype, type_.known_shape, is_read and value.tobytes()))
+    return tuple(key)
 
 
 def _output_types(

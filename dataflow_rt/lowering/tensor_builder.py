@@ -7,8 +7,7 @@ and an output takes the place of an input that is read for the last time.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +22,9 @@ from dataflow_rt.scheduler.tensors import Buffer, Tensor
 
 if TYPE_CHECKING:
     from dataflow_rt.lowering.backend import Backend
+
+# A view's shape, strides and offset.
+Window = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 def describe(operand: Operand, order: Sequence[int] | None = None) -> Tensor:
@@ -58,12 +60,16 @@ class TensorBuilder:
         self._reads = Counter([*outputs, *(x for operation in operations for x in operation.operands)])
         self._reads_left: Counter[Buffer] = Counter()
         self._not_ours = {tensor.buffer for tensor in self._inputs}
+        self.views: dict[Hashable, list[Window] | None] = {}
+        self._parts: dict[Operation, list[Tensor]] = {}
         self._concat_of = {
-            operand: operation
+            operand: (operation, position)
             for operation in reversed(operations)
-            if operation.type == "Concat" and operation.outputs[0].type.is_static
-            for operand, count in Counter(operation.operands).items()
-            if count == 1
+            if operation.type == "Concat"
+            and all(x.type.is_static for x in (*operation.operands, *operation.outputs))
+            for counts in [Counter(operation.operands)]
+            for position, operand in enumerate(operation.operands)
+            if counts[operand] == 1
         }
 
     def tensor(self, operand: Operand) -> Tensor:
@@ -72,8 +78,9 @@ class TensorBuilder:
             tensor, memory = describe(operand), self.backend.memory
             value = self.backend.pin(operand.type.value)
             block = value if tensor.is_dynamic else memory.block_of(value, tensor)
-            self._tensors[operand] = replace(tensor, buffer=replace(tensor.buffer, constant=block))
-            self._not_ours.add(self._tensors[operand].buffer)
+            buffer = Buffer(operand.name, tensor.buffer.nbytes, block)
+            self._tensors[operand] = Tensor(buffer, tensor.dtype, tensor.shape, tensor.strides)
+            self._not_ours.add(buffer)
         return self._tensors[operand]
 
     def read(self, site: Site, operand: Operand, order: Sequence[int] | None, fits: Fits) -> Tensor:
@@ -111,10 +118,14 @@ class TensorBuilder:
         self._reads_left[tensor.buffer] += self._reads[operand]
 
     def notify_done(self, operation: Operation) -> None:
-        self._reads_left.subtract(self._tensors[x].buffer for x in operation.operands if x in self._tensors)
+        for operand in operation.inputs:
+            if operand in self._tensors:
+                self._reads_left[self._tensors[operand].buffer] -= 1
 
     def concat_parts(self, concat: Operation, order: Sequence[int]) -> list[Tensor]:
         """The sub-tensors of a Concat's output. The first to ask chooses its layout."""
+        if concat in self._parts:
+            return self._parts[concat]
         (output,) = concat.outputs
         if output not in self._tensors:
             self.register(output, describe(output, order))
@@ -124,6 +135,7 @@ class TensorBuilder:
         for operand in concat.operands:
             parts.append(whole.narrowed(axis, start, int(operand.type.shape[axis])))
             start += parts[-1].shape[axis]
+        self._parts[concat] = parts
         return parts
 
     def request_packing(
@@ -156,10 +168,10 @@ class TensorBuilder:
         return self.backend.plan(self.steps, self._inputs, self._outputs)
 
     def _place_in_concat(self, operand: Operand, order: Sequence[int], fits: Fits) -> Tensor | None:
-        concat = self._concat_of.get(operand)
-        if concat is None or not all(x.type.is_static for x in concat.operands):
+        if operand not in self._concat_of:
             return None
-        part = self.concat_parts(concat, order)[concat.operands.index(operand)].transposed(order)
+        concat, position = self._concat_of[operand]
+        part = self.concat_parts(concat, order)[position].transposed(order)
         return part if fits(part) else None
 
     def _can_overwrite(self, tensor: Tensor, wanted: Tensor) -> bool:
@@ -172,5 +184,5 @@ class TensorBuilder:
         )
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
