@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dataflow_rt.errors import Error, ExecutionError, InputError, ModelError
+from dataflow_rt.errors import Error, ExecutionError, InputError, MemoryLimitError, ModelError
 
 if TYPE_CHECKING:
     from dataflow_rt import onnx_backend
+    from dataflow_rt.batch.job import run_batch
+    from dataflow_rt.batch.predict import predict
     from dataflow_rt.frontends.loading import load
     from dataflow_rt.ir.builder import GraphBuilder
     from dataflow_rt.ir.graph import Graph
@@ -24,12 +26,15 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "InputError",
+    "MemoryLimitError",
     "ModelError",
     "Placement",
     "compile",
     "load",
     "onnx_backend",
+    "predict",
     "register_operator",
+    "run_batch",
 ]
 
 # Imported on first use, so that `import dataflow_rt` and `--help` stay quick.
@@ -40,7 +45,9 @@ _HOME_OF = {
     "Placement": "lowering.placement",
     "compile": "runtime.compiler",
     "load": "frontends.loading",
+    "predict": "batch.predict",
     "register_operator": "ops.custom",
+    "run_batch": "batch.job",
 }
 
 

@@ -1,8 +1,8 @@
 """The kinds of `Error`, by who can mend them."""
 
-from dataflow_rt.scheduler.errors import Error
+from dataflow_rt.scheduler.errors import Error, MemoryLimitError
 
-__all__ = ["Error", "ExecutionError", "InputError", "ModelError"]
+__all__ = ["Error", "ExecutionError", "InputError", "MemoryLimitError", "ModelError"]
 
 
 class ModelError(Error):

@@ -14,21 +14,13 @@ from dataclasses import dataclass, replace
 from threading import Condition, Lock, get_ident
 from typing import Any
 
-from dataflow_rt.scheduler.errors import Error
+from dataflow_rt.scheduler.errors import MemoryLimitError
 from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.scheduler.function import IFunction
 from dataflow_rt.scheduler.memory import Memory
 from dataflow_rt.scheduler.plan import TaskPlan
 from dataflow_rt.scheduler.tensor_manager import TensorManager
 from dataflow_rt.scheduler.tensors import Tensor
-
-
-class MemoryLimitError(Error):
-    """`memory_limit` is too small. `needed_bytes` is the least that would do, as far as it is known."""
-
-    def __init__(self, message: str, needed_bytes: int = 0) -> None:
-        super().__init__(message)
-        self.needed_bytes = needed_bytes
 
 
 @dataclass(eq=False)

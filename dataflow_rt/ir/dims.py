@@ -189,7 +189,7 @@ def renamed(dim: Dim, rename: Callable[[str], str]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[arg-type]
+    return math.prod(dims)
 
 
 def ceil_div(dim: Dim, divisor: int) -> Dim:

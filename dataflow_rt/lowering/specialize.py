@@ -72,10 +72,10 @@ def _likeness(operation: Operation, operands: Sequence[Operand | None]) -> Hasha
     for type_ in types_of(operands):
         if type_ is not None and (type_.symbolic is not None or not type_.is_static):
             return None
-        value = type_ and type_.value
+        key.append(type_ and (type_.dtype, type_.known_shape))
         # Only a product's weights are large, and no rule reads those.
-        is_read = value is not None and (operator.view or value.size <= TRACKED_ELEMENTS)
-        key.append(type_ and (type_.dtype, type_.known_shape, is_read and value.tobytes()))
+        if type_ and type_.value is not None and (operator.view or type_.value.size <= TRACKED_ELEMENTS):
+            key.append(type_.value.tobytes())
     return tuple(key)
 
 

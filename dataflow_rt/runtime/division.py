@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from dataflow_rt.errors import MemoryLimitError
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.binding import Binding, Signature, input_types
 from dataflow_rt.lowering.costs import measure_workload
@@ -19,7 +20,7 @@ from dataflow_rt.lowering.specialize import specialize
 from dataflow_rt.passes.rows import RowAxes
 from dataflow_rt.runtime.footprint import held_bytes, peak_bytes
 from dataflow_rt.runtime.slicing import batch_size, even_slices, with_batch_size
-from dataflow_rt.scheduler.budget import Budget, MemoryLimitError
+from dataflow_rt.scheduler.budget import Budget
 from dataflow_rt.sizes import format_size
 
 # What `Program.binding` takes: the inputs' shapes, how to cut the graph, and for how many cores.
