@@ -1,0 +1,1 @@
+"""One function for each operator of the file, which says it in ours."""
