@@ -1,0 +1,40 @@
+"""What every encoder provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import pyarrow as pa
+
+from dataflow_rt.batch.forward import Finisher
+from dataflow_rt.batch.groups import Encoded
+
+
+class Encoder(ABC):
+    """Made and checked by the client, then pickled to the workers with all that it has read."""
+
+    columns: tuple[str, ...]
+    """The source's columns that it reads."""
+    fill: Mapping[str, int] = MappingProxyType({})
+    """What pads an input, where that is not 0."""
+    finish: Finisher | None = None
+    """The last step, for where the model runs."""
+    truncates = False
+
+    @abstractmethod
+    def encode(self, rows: pa.RecordBatch) -> Encoded:
+        """A row that cannot be encoded gets an error, and never stops the others."""
+
+    def window(self) -> int | None:
+        """How many rows to encode at a time, where a whole chunk of them would be too large."""
+        return None
+
+    def row_bytes(self) -> int | None:
+        """The size of an encoded row, where all have one. They are then encoded a call at a time."""
+        return None
+
+    def identity(self) -> dict[str, str]:
+        """What stands for a setting that names a file, when a job is resumed: that file's content."""
+        return {}

@@ -1,0 +1,232 @@
+"""Images, from files or from a column of bytes, as a model's pixels."""
+
+from __future__ import annotations
+
+import io
+import math
+import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataflow_rt.batch.arrow import plain
+from dataflow_rt.batch.encoders.base import Encoder
+from dataflow_rt.batch.extra import require
+from dataflow_rt.batch.forward import quantize
+from dataflow_rt.batch.groups import Encoded, Group, reason
+from dataflow_rt.batch.layout import Layout, Slot
+from dataflow_rt.batch.recipe import Recipe
+from dataflow_rt.errors import Error, InputError
+from dataflow_rt.ir.types import Array
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DEFAULT_SIDE = 224
+DEFAULT_CROP_FRACTION = 0.875
+# Not all of Pillow's: some of the others start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_ORIENTATION_TAG = 0x0112
+# A JPEG is decoded at a fraction of its size, as long as this many pixels remain for each that is kept.
+_SPARE_RESOLUTION = 2
+
+
+class ImageEncoder(Encoder):
+    def __init__(self, recipe: Recipe, layout: Layout, column: str, folder: str) -> None:
+        require("PIL")
+        self.columns = (column,)
+        self._folder = folder
+        self._slot, channels_last = _find_input(layout)
+        assert self._slot.sizes is not None
+        *sides, channels = self._slot.sizes if channels_last else (*self._slot.sizes[1:], self._slot.sizes[0])
+        self._shape = (*_image_size(recipe, self._slot, sides), channels or 3)
+        self._crop_fraction = (
+            None if recipe.fit == "stretch" else recipe.crop_fraction or DEFAULT_CROP_FRACTION
+        )
+        self._interpolation = (recipe.interpolation or "bilinear").upper()
+        self.finish = _Scaling.of(recipe, self._slot, self._shape[2], channels_last)
+
+    def row_bytes(self) -> int:
+        return math.prod(self._shape)
+
+    def encode(self, rows: pa.RecordBatch) -> Encoded:
+        encoded = Encoded()
+        good: list[int] = []
+        pixels = np.empty((len(rows), *self._shape), np.uint8)
+        for row, cell in enumerate(_cells(rows)):
+            if cell is None:
+                encoded.add_null(row, self.columns[0])
+                continue
+            try:
+                pixels[len(good)] = self._decode(self._read(cell) if isinstance(cell, str) else cell)
+                good.append(row)
+            except InputError as cause:
+                encoded.errors[row] = str(cause)
+        if good:
+            encoded.groups.append(Group(np.array(good), {self._slot.name: pixels[: len(good)]}))
+        return encoded
+
+    def local_files(self, rows: pa.RecordBatch) -> Iterator[str]:
+        """The files on this host's disk that the rows name."""
+        for cell in _cells(rows) if "://" not in self._folder else ():
+            if isinstance(cell, str) and "://" not in cell:
+                yield posixpath.join(self._folder, cell)
+
+    def with_contents(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """For a worker that cannot see this disk. A file that cannot be read here is reported there."""
+        cells = []
+        for cell in _cells(rows):
+            with suppress(InputError):
+                cell = self._read(cell) if isinstance(cell, str) else cell
+            cells.append({"path" if isinstance(cell, str) else "bytes": cell})
+        type_ = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
+        return pa.RecordBatch.from_arrays([pa.array(cells, type_)], list(self.columns))
+
+    def _locate(self, path: str) -> str:
+        """The file that a cell names. Data never sends us to another file system than its own."""
+        protocol = self._folder.rpartition("://")[0]
+        if path.rpartition("://")[0] == protocol and (protocol or path.startswith("/")):
+            return path
+        if "://" in path or "::" in path:
+            raise InputError(f"{path} is not on the source's file system; fetch it with --preprocess")
+        return posixpath.join(self._folder, path.lstrip("/"))
+
+    def _read(self, path: str) -> bytes:
+        location = self._locate(path)
+        try:
+            if "://" not in location:
+                with open(location, "rb") as file:
+                    return file.read()
+            import fsspec
+
+            system, inner = fsspec.url_to_fs(location)
+            return system.cat_file(inner)
+        # A network that fails is not the row's fault, and stops the job.
+        except (
+            FileNotFoundError,
+            IsADirectoryError,
+            NotADirectoryError,
+            PermissionError,
+            ValueError,
+        ) as cause:
+            raise InputError(f"cannot read {path}: {reason(cause)}") from cause
+
+    def _decode(self, data: Any) -> np.ndarray:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+
+        height, width, channels = self._shape
+        mode = "L" if channels == 1 else "RGB"
+        try:
+            image: Any = Image.open(io.BytesIO(data), formats=_formats())
+            side = math.ceil(_SPARE_RESOLUTION * max(height, width) / (self._crop_fraction or 1))
+            image.draft(None, (side, side))
+            if image.getexif().get(_ORIENTATION_TAG, 1) != 1:
+                image = ImageOps.exif_transpose(image)
+            image = _opaque(image, mode)
+            image = image.resize(
+                (width, height), Image.Resampling[self._interpolation], self._box(*image.size)
+            )
+        except UnidentifiedImageError as cause:
+            raise InputError(f"this is not an image in any of the formats {', '.join(FORMATS)}") from cause
+        except Exception as cause:  # Damaged files raise all kinds.
+            raise InputError(f"cannot decode the image: {reason(cause)}") from cause
+        return np.frombuffer(image.tobytes(), np.uint8).reshape(self._shape)
+
+    def _box(self, width: int, height: int) -> tuple[float, ...] | None:
+        """The middle of the image. Resizing only that gives the pixels of resizing all and then cropping."""
+        if self._crop_fraction is None:
+            return None
+        scale = self._crop_fraction * min(height / self._shape[0], width / self._shape[1])
+        left, top = max(0, width - scale * self._shape[1]) / 2, max(0, height - scale * self._shape[0]) / 2
+        return left, top, width - left, height - top
+
+
+def _cells(rows: pa.RecordBatch) -> list[Any]:
+    """Bytes, paths or None. Hugging Face data sets store a pair of the first two."""
+    cells = plain(rows.column(0)).to_pylist()
+    return [cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
+
+
+@cache
+def _formats() -> list[str]:
+    """Those that this Pillow has. Finding out loads all of its plugins, once."""
+    from PIL import Image
+
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _opaque(image: Any, mode: str) -> Any:
+    from PIL import Image
+
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """From bytes with the channels last to the model's own layout and values."""
+
+    slot: Slot
+    channels_last: bool
+    factor: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @staticmethod
+    def of(recipe: Recipe, slot: Slot, channels: int, channels_last: bool) -> _Scaling:
+        integers = slot.dtype is not None and slot.dtype.kind in "iu"
+        mean, std = recipe.mean, recipe.std
+        if not mean and not std:
+            if integers:
+                return _Scaling(slot, channels_last, (), ())
+            if channels_last or channels != 3:
+                raise Error(
+                    f"say how input {slot} wants its pixels: --mean 0 --std 1 gives 0..1, --mean 0.5 "
+                    "--std 0.5 gives -1..1, and --mean 0 --std 0.00392157 gives 0..255"
+                )
+            mean, std = IMAGENET_MEAN, IMAGENET_STD
+        elif integers and not slot.operand.quantization:
+            raise Error(f"input {slot} takes pixels as they are; leave out --mean and --std")
+        if not {len(mean), len(std)} <= {1, channels}:
+            raise Error(f"--mean and --std go together, each with one value or {channels}")
+        factor, offset = np.broadcast_arrays(1 / (255 * np.array(std)), -np.array(mean) / std)
+        return _Scaling(slot, channels_last, tuple(factor), tuple(offset))
+
+    def __call__(self, xp: Any, pixels: Array) -> Array:
+        if not self.channels_last:
+            pixels = pixels.transpose(0, 3, 1, 2)
+        dtype = self.slot.dtype or np.dtype(np.float32)
+        if not self.factor:  # Quantised models spread the pixels over the whole range of their type.
+            return (pixels ^ np.uint8(0x80)).view(np.int8) if dtype == np.int8 else pixels.astype(dtype)
+        shape = (-1,) if self.channels_last else (-1, 1, 1)
+        real = pixels.astype(np.float32, order="C")
+        real *= xp.asarray(self.factor, np.float32).reshape(shape)
+        real += xp.asarray(self.offset, np.float32).reshape(shape)
+        return quantize(xp, self.slot, real) if dtype.kind in "iu" else real.astype(dtype, copy=False)
+
+
+def _find_input(layout: Layout) -> tuple[Slot, bool]:
+    """The model's one input, and whether its channels come last."""
+    slot, *others = layout.inputs.values()
+    if not others and slot.sizes and len(slot.sizes) == 3:
+        if slot.sizes[0] in (1, 3) or slot.sizes[2] in (1, 3):
+            return slot, slot.sizes[0] not in (1, 3)
+        if slot.sizes[0] is None:
+            return slot, False
+    raise Error(
+        f"images need a model with one input of 1 or 3 channels, first or last; {layout.describe_inputs()}. "
+        "For other models use --preprocess"
+    )
+
+
+def _image_size(recipe: Recipe, slot: Slot, declared: list[int | None]) -> tuple[int, int]:
+    given = (*recipe.image_size, *recipe.image_size)[:2] or (None, None)
+    if any(ours and theirs and ours != theirs for ours, theirs in zip(given, declared, strict=True)):
+        raise Error(f"--image-size is {given[0]} by {given[1]}, which does not fit input {slot}")
+    return declared[0] or given[0] or DEFAULT_SIDE, declared[1] or given[1] or DEFAULT_SIDE

@@ -1,0 +1,106 @@
+"""CSV and TSV, through DuckDB, which finds the separator and skips a bare title line.
+
+Every cell is read as text, so that an id such as 007 stays as it is.
+"""
+
+from __future__ import annotations
+
+import glob
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+
+import duckdb
+import pyarrow as pa
+
+from dataflow_rt.batch.locations import is_local
+from dataflow_rt.batch.sources.base import Reader, skipping
+
+_BATCH_ROWS = 2048
+_LONGEST_LINE_BYTES = 8 << 20
+_SETTINGS: dict[str, Any] = {
+    "threads": 1,
+    "memory_limit": "512MB",
+    "temp_directory": "",
+    "autoinstall_known_extensions": False,
+    "enable_external_file_cache": False,
+}
+
+
+class CsvReader(Reader):
+    faults = (duckdb.Error, UnicodeError, pa.ArrowException)
+    advice = (
+        ". If that is not its header, give the number of lines above the header with --skip-rows N, "
+        "and the separator with --separator"
+    )
+    # Fixed, since the first quoted cell may come after the sample that DuckDB looks at.
+    _dialect: ClassVar[dict[str, Any]] = {"quotechar": '"', "escapechar": '"'}
+
+    def inspect(self) -> tuple[Sequence[str], int]:
+        with self._table() as table:
+            # Counting a column's cells, unlike counting rows, checks that they are well encoded.
+            return table.columns, table.aggregate("count(*), count(columns(*))").fetchall()[0][0]
+
+    def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
+        with self._table() as table:
+            # By position, so that no name is ever part of a query.
+            places = ", ".join(f"#{table.columns.index(name) + 1}" for name in columns)
+            batches = table.project(places).to_arrow_reader(_BATCH_ROWS)
+            yield from skipping((batch.rename_columns(list(columns)) for batch in batches), start)
+
+    def explain(self, cause: Exception) -> str:
+        if isinstance(cause, UnicodeError) or "unicode" in str(cause).lower():
+            return (
+                f"it is not in {self.file.reading.encoding or 'UTF-8'}; name its encoding with --encoding "
+                "(Excel saves cp1252, or utf-16 for Unicode text)"
+            )
+        said = (
+            str(cause).removeprefix("Invalid Input Error: ").split("\nPossible")[0].split("\nThe search")[0]
+        )
+        return (
+            f"{' '.join(said.split())[:400]}. Every row must have the header's number of cells, and quotes "
+            "must be closed. --separator, --skip-rows and --encoding set what cannot be detected"
+        )
+
+    @contextmanager
+    def _table(self) -> Iterator[Any]:
+        reading = self.file.reading
+        given = {"sep": reading.separator, "skiprows": reading.skip_rows}
+        options = self._dialect | {name: value for name, value in given.items() if value is not None}
+        with ExitStack() as stack:
+            connection: Any = stack.enter_context(duckdb.connect(config=_SETTINGS))
+            connection.execute("set enable_progress_bar = false")
+            yield connection.read_csv(
+                glob.escape(stack.enter_context(self._readable(connection))),
+                header=True,
+                all_varchar=True,
+                comment="",
+                allow_quoted_nulls=False,
+                hive_partitioning=False,
+                max_line_size=_LONGEST_LINE_BYTES,
+                buffer_size=_LONGEST_LINE_BYTES,
+                **options,
+            )
+
+    @contextmanager
+    def _readable(self, connection: Any) -> Iterator[str]:
+        """A name under which DuckDB reads the file as UTF-8."""
+        file = self.file
+        if file.reading.encoding or file.path.lower().endswith((".bz2", ".xz")):
+            text = file.open("rt", compression="infer", encoding=file.reading.encoding or "utf-8")
+            with text, tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as copy:
+                shutil.copyfileobj(text, copy)
+                copy.flush()
+                yield copy.name
+        elif is_local(file.system):
+            yield file.path
+        else:
+            connection.register_filesystem(file.system)
+            yield file.system.unstrip_protocol(file.path)
+
+
+class TsvReader(CsvReader):
+    # Many such files quote nothing and have quotes in their text, so only the whole file can tell.
+    _dialect: ClassVar[dict[str, Any]] = {"sep": "\t"}

@@ -1,0 +1,75 @@
+"""JSON Lines. Each line is parsed alone, so one that is damaged is a bad row and no more."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from dataflow_rt.batch.arrow import sparse_strings
+from dataflow_rt.batch.schemas import as_json_text
+from dataflow_rt.batch.sources.base import BATCH_BYTES, FAULT, Reader
+
+_LINES_FOR_NAMES = 10_000
+
+
+class JsonLinesReader(Reader):
+    faults = (UnicodeError,)
+    advice = f" in its first {_LINES_FOR_NAMES:,} lines, each of which should be one JSON object"
+
+    def inspect(self) -> tuple[Sequence[str], int]:
+        names: dict[str, None] = {}
+        rows = 0
+        for rows, (number, line) in enumerate(self._lines(), 1):
+            if rows <= _LINES_FOR_NAMES:
+                names.update(dict.fromkeys(_parse(number, line)[0]))
+        if rows and not names:
+            raise OSError(_parse(*next(self._lines()))[1] or "its objects are empty")
+        return list(names), rows
+
+    def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
+        lines = islice(self._lines(), start, None)
+        while parsed := [_parse(*line) for line in _some(lines)]:
+            arrays = [_column([record.get(name) for record, _ in parsed]) for name in columns]
+            faults = {row: fault for row, (_, fault) in enumerate(parsed) if fault}
+            yield pa.RecordBatch.from_arrays(
+                [*arrays, sparse_strings(faults, len(parsed))], [*columns, FAULT]
+            )
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        encoding = self.file.reading.encoding or "utf-8-sig"
+        with self.file.open("rt", compression="infer", encoding=encoding, errors="surrogateescape") as file:
+            yield from ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+
+
+def _some(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """As Python objects, lines take several times their length."""
+    room = BATCH_BYTES // 4
+    while room > 0 and (line := next(lines, None)):
+        room -= len(line[1])
+        yield line
+
+
+def _parse(number: int, line: str) -> tuple[dict[str, Any], str | None]:
+    """A line's object, or an empty one and the reason."""
+    try:
+        record = json.loads(line)
+        if "\\ud" in line or "\\uD" in line or not line.isascii():
+            json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeError:
+        return {}, f"line {number} is not valid UTF-8; if the file has another encoding, give --encoding"
+    except (ValueError, RecursionError) as cause:
+        return {}, f"line {number} is not JSON: {getattr(cause, 'msg', cause)}"
+    return (record, None) if isinstance(record, dict) else ({}, f"line {number} is not a JSON object")
+
+
+def _column(values: list[Any]) -> pa.Array:
+    """Values of several kinds are kept as text, and so are objects, whose keys Arrow would fill in."""
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return as_json_text(values)
+    return as_json_text(values) if "struct" in str(array.type) else array
