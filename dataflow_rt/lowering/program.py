@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -47,25 +47,26 @@ class Program:
             else TensorManager(backend.memory, threads)
             for name, backend in backends.items()
         }
-        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._caches: defaultdict[str, OrderedDict[Hashable, Any]] = defaultdict(OrderedDict)
         self._bodies: dict[Graph, Program] = {}
 
     def binding(self, signature: Signature, cut: str, cores: int) -> Binding:
-        return self.cached((signature, cut, cores), lambda: bind(self, signature, cut, cores))
+        return self.cached("binding", (signature, cut, cores), lambda: bind(self, signature, cut, cores))
 
-    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keep what was made for a shape, dropping the least recently used."""
+    def cached(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+        """Keep what was made for a shape, dropping the least recently used of its kind."""
+        cache = self._caches[kind]
         try:
-            self._cache.move_to_end(key)
-            return self._cache[key]
+            cache.move_to_end(key)
+            return cache[key]
         except KeyError:
             pass
         with self.store.lock:
-            if key not in self._cache:
-                self._cache[key] = make()
-            result = self._cache[key]
-            if len(self._cache) > MOST_BINDINGS:
-                self._cache.popitem(last=False)
+            if key not in cache:
+                cache[key] = make()
+            result = cache[key]
+            if len(cache) > MOST_BINDINGS:
+                cache.popitem(last=False)
             return result
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -87,7 +88,7 @@ class Program:
 
     def release(self) -> None:
         """Free the arenas and bindings."""
-        self._cache.clear()
+        self._caches.clear()
         self._bodies.clear()
         for manager in self.managers.values():
             manager.release()

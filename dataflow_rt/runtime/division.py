@@ -73,7 +73,7 @@ class Divider:
     def _preferred_rows(self, signature: Signature) -> int:
         graph, one_row = self.program.graph, self._with_rows(signature, 1)
         workload = self.program.cached(
-            ("workload", one_row), lambda: measure_workload(specialize(graph, input_types(graph, one_row)))
+            "workload", one_row, lambda: measure_workload(specialize(graph, input_types(graph, one_row)))
         )
         return next(iter(self.program.backends.values())).slice_rows(workload)
 

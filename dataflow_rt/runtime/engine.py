@@ -54,7 +54,7 @@ class Engine:
         return EngineReference.to(self.artifact, self.options, client)
 
     def parts(self, signature: Signature) -> tuple[Part, ...]:
-        return self.program.cached(signature, lambda: self._divide(signature))
+        return self.program.cached("parts", signature, lambda: self._divide(signature))
 
     def task_graph(self, parts: Sequence[Part], values: Sequence[Array]) -> tuple[DaskGraph, list[Any]]:
         crossing, wrap, deliver = self.crossing, None, None
