@@ -1,6 +1,8 @@
 """Measure whole processes' memory from outside, with warm caches unless a row says otherwise. Linux only."""
 
 import argparse
+import shutil
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks import scenarios, timing
@@ -12,17 +14,24 @@ from benchmarks.scenarios import OURS, saved
 Row = dict[str, object]
 
 
-def _warm(runtime: str, *arguments: object) -> Reading:
-    return [observe(scenarios.one_call, runtime, *arguments) for _ in range(1 + (runtime == OURS))][-1][0]
+def _warm(*arguments: object) -> Reading:
+    observe(scenarios.one_call, OURS, *arguments)
+    return observe(scenarios.one_call, OURS, *arguments)[0]
 
 
 def peak(options: argparse.Namespace) -> list[Row]:
     """ResNet-50 at batch 128, in one call."""
     model = MODELS["resnet50"]
     with saved(model.inputs(128)) as inputs, TemporaryDirectory() as cache:
-        peaks = {name: _warm(name, model.path(), inputs, {}).peak for name in (*PEERS, OURS)}
-        (cold,) = observe(scenarios.one_call, OURS, model.path(), inputs, {}, cache=cache)
-    peaks[f"{OURS}, empty caches"] = cold.peak
+
+        def peak_of(runtime: str) -> float:
+            return observe(scenarios.one_call, runtime, model.path(), inputs, {}, cache=cache)[0].peak
+
+        peaks = {name: peak_of(name) for name in PEERS}
+        peaks[f"{OURS}, compiling kernels and model"] = peak_of(OURS)
+        shutil.rmtree(Path(cache, "artifacts"))
+        peaks[f"{OURS}, compiling the model"] = peak_of(OURS)
+        peaks[OURS] = peak_of(OURS)
     leaner = min(peaks[name] for name in PEERS)
     return [
         {"runtime": name, "peak, MiB": f"{mib:.0f}", "of the leaner peer": f"{mib / leaner:.2f}"}
@@ -35,10 +44,28 @@ def flat(options: argparse.Namespace) -> list[Row]:
     model, rows = MODELS["resnet50"], []
     for batch, limit in (32, None), (128, None), (320, None), (32, "32MB"), (32, "12MB"):
         with saved(model.inputs(batch)) as inputs:
-            reading = _warm(OURS, model.path(), inputs, {"memory_limit": limit})
+            reading = _warm(model.path(), inputs, {"memory_limit": limit})
         rest = reading.peak - reading.said["io_bytes"] / MIB
         sizes = {"peak, MiB": f"{reading.peak:.0f}", "without inputs and outputs": f"{rest:.0f}"}
         rows.append({"batch": batch, "memory_limit": limit or "", **sizes})
+    return rows
+
+
+def loading(options: argparse.Namespace) -> list[Row]:
+    """Compiling a new model and packing its weights, in MiB: how far memory rises, and what stays."""
+    rows: list[Row] = []
+    with TemporaryDirectory() as cache:
+        for model in MODELS["resnet50"], MODELS["bert"]:
+            shapes = {name: array.shape for name, array in model.inputs().items()}
+            observe(scenarios.load_and_pack, model.path(), shapes, cache=cache)
+            shutil.rmtree(Path(cache, "artifacts"))
+            before, after = observe(scenarios.load_and_pack, model.path(), shapes, cache=cache)
+            sizes = {
+                "file": model.path().stat().st_size / MIB,
+                "rise": after.peak - before.resident,
+                "stays": after.resident - before.resident,
+            }
+            rows.append({"model": model.name, **{name: f"{mib:.0f}" for name, mib in sizes.items()}})
     return rows
 
 
@@ -79,7 +106,7 @@ def leaks(options: argparse.Namespace) -> list[Row]:
     """Rounds of compile, run and close, on ResNet-18."""
     model = MODELS["resnet18"]
     with saved(model.inputs(8)) as inputs:
-        _warm(OURS, model.path(), inputs, {})
+        _warm(model.path(), inputs, {})
         readings = observe(scenarios.compile_and_close, model.path(), inputs, 100)
     return [
         {
@@ -93,7 +120,7 @@ def leaks(options: argparse.Namespace) -> list[Row]:
     ]
 
 
-SECTIONS = {section.__name__: section for section in (peak, flat, plans, shapes, leaks)}
+SECTIONS = {section.__name__: section for section in (peak, flat, loading, plans, shapes, leaks)}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -43,6 +44,15 @@ def one_call(runtime: str, path: str, inputs_file: str, options: dict[str, Any])
     run = _runner(runtime, path, inputs, **options)
     outputs = run(inputs)
     yield {"io_bytes": _nbytes(inputs, outputs), "imported": sorted({"onnx", "numba"} & sys.modules.keys())}
+
+
+def load_and_pack(path: str, shapes: dict[str, list[int]]) -> Iterator[Any]:
+    for module in "frontends.onnx.reader", "runtime.compiler", "backends.cpu":
+        import_module(f"dataflow_rt.{module}")
+    yield
+    with dfrt.compile(path) as model:
+        model.plan(shapes)
+        yield
 
 
 def planned_call(path: str, inputs_file: str) -> Iterator[Any]:

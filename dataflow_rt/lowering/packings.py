@@ -116,15 +116,13 @@ class PackingStore(ForkAware):
         missing = {packing.key: packing for packing in packings if packing.key not in self._blocks}
         if missing:
             self._read_new_files()
-        for key in missing.keys() & self._unchecked.keys():
-            block, crc, path = self._unchecked.pop(key)
-            if checksum(block) == crc:
-                self._blocks[key] = block
-                del missing[key]
-            else:
-                with suppress(OSError):
-                    path.unlink()
-        return missing
+        found = {key: self._unchecked.pop(key) for key in missing if key in self._unchecked}
+        damaged = {path for block, crc, path in found.values() if checksum(block) != crc}
+        for path in damaged:
+            with suppress(OSError):
+                path.unlink()
+        self._blocks.update((key, block) for key, (block, _, path) in found.items() if path not in damaged)
+        return {key: packing for key, packing in missing.items() if key not in self._blocks}
 
     @contextmanager
     def _new_file(self, packings: dict[str, Packing]) -> Iterator[None]:
