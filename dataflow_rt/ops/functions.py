@@ -48,7 +48,7 @@ for _names in _NUMPY_NAMES.items():
 
 # A minimax fit of erf(x) = tanh(x * P(x * x)), highest power first. Its relative error in float32 is
 # below 4e-7, and NumPy's vectorised steps are several times quicker than SciPy's scalar routine.
-_ERF_FIT = (
+ERF_FIT = (
     1.41853009e-7,
     -5.66849035e-6,
     8.76374247e-5,
@@ -65,8 +65,8 @@ def erf(xp: Namespace, x: Array) -> Array:
     if xp is not np or x.dtype != np.float32:
         return import_module("scipy.special" if xp is np else "cupyx.scipy.special").erf(x)
     square = x * x
-    polynomial = square * _ERF_FIT[0] + _ERF_FIT[1]
-    for coefficient in _ERF_FIT[2:]:
+    polynomial = square * ERF_FIT[0] + _ERF_FIT[1]
+    for coefficient in ERF_FIT[2:]:
         polynomial *= square
         polynomial += coefficient
     return np.tanh(polynomial * x)
