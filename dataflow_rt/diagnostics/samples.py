@@ -13,6 +13,7 @@ from dataflow_rt.ir.graph import Graph, Operand
 Shapes = dict[str, tuple[int, ...]]
 
 _IMAGE_SIDE = 224
+_CHANNELS = 3
 _LENGTH = 128
 
 
@@ -32,11 +33,10 @@ def choose_shapes(graph: Graph, given: Mapping[str, Sequence[int]], batch: int |
     if batch is not None and not any(shape and isinstance(shape[0], Sym) for shape in declared.values()):
         raise InputError("the model's batch size is fixed, so it cannot be chosen")
 
-    def size(dim: Dim, axis: int, rank: int) -> int:
-        if not isinstance(dim, Sym):
+    def size(dims: Sequence[Dim], axis: int) -> int:
+        if not isinstance(dim := dims[axis], Sym):
             return dim
-        guess = (batch or 1) if axis == 0 else _LENGTH if rank != 4 else 3 if axis == 1 else _IMAGE_SIDE
-        return sizes.setdefault(name_of(dim) or str(dim), guess)
+        return sizes.setdefault(name_of(dim) or str(dim), _guess(dims, axis) if axis else batch or 1)
 
     shapes = {}
     for name, dims in declared.items():
@@ -45,8 +45,15 @@ def choose_shapes(graph: Graph, given: Mapping[str, Sequence[int]], batch: int |
         elif dims is None:
             raise InputError(f"input {name!r} declares no shape; give --shape or --inputs")
         else:
-            shapes[name] = tuple(size(dim, axis, len(dims)) for axis, dim in enumerate(dims))
+            shapes[name] = tuple(size(dims, axis) for axis in range(len(dims)))
     return shapes
+
+
+def _guess(dims: Sequence[Dim], axis: int) -> int:
+    free = sum(isinstance(dim, Sym) for dim in dims[1:])
+    if len(dims) != 4 or free < 2:
+        return _LENGTH
+    return _CHANNELS if free == 3 and axis == 1 else _IMAGE_SIDE
 
 
 def make_inputs(graph: Graph, shapes: Shapes) -> dict[str, np.ndarray]:

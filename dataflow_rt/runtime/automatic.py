@@ -144,7 +144,8 @@ class AutomaticModel(CompiledModel):
         if assignment not in self._engines:
             choice = dict(zip(self._allowed, assignment, strict=True))
             lowered = lower_placed(self._source.graph, choice.__getitem__, self.options)
-            self._engines[assignment] = Engine(store_artifact(lowered), self.options)
+            budget = next((engine.program.budget for engine in self._engines.values()), None)
+            self._engines[assignment] = Engine(store_artifact(lowered), self.options, budget)
         return self._engines[assignment]
 
 

@@ -30,7 +30,8 @@ from dataflow_rt.scheduler.task_graph import DaskGraph, DaskGraphWriter, TaskSpe
 class Engine:
     """It pickles as a reference to its artifact, so weights and addresses never travel with a task."""
 
-    def __init__(self, artifact: Artifact, options: Options) -> None:
+    def __init__(self, artifact: Artifact, options: Options, budget: Budget | None = None) -> None:
+        """`budget` is that of another engine of the same model."""
         self.artifact = artifact
         self.options = options
         self.graph = self.artifact.graph
@@ -43,7 +44,8 @@ class Engine:
         self.lanes = min(self.threads, most_lanes) if EXECUTORS[options.executor].runs_tasks_at_once else 1
         self.crossing = find_crossing(self.graph, named)
         self.convert_input = self.crossing.convert_input if self.crossing else convert_input
-        budget = None if options.memory_limit is None else Budget(options.memory_limit, self.threads)
+        if budget is None and options.memory_limit is not None:
+            budget = Budget(options.memory_limit, self.threads)
         self.program = Program(self.graph, backends, PackingStore(self.artifact), self.threads, budget=budget)
         self.divider = Divider(self.program, self.row_axes, options.granularity, self.lanes)
 
