@@ -109,6 +109,8 @@ class TensorBuilder:
             or next((x for x in overwrite if x and self._can_overwrite(x, wanted)), None)
             or wanted
         )
+        if tensor is not wanted:  # If it overwrites a permuted copy, later readers need a new one.
+            self._permuted = {key: x for key, x in self._permuted.items() if x.buffer is not tensor.buffer}
         self.register(operand, tensor.transposed(_inverse(order)))
         return tensor
 
