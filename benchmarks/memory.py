@@ -120,17 +120,10 @@ def leaks(options: argparse.Namespace) -> list[Row]:
     ]
 
 
-SECTIONS = {section.__name__: section for section in (peak, flat, loading, plans, shapes, leaks)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     parser.add_argument("--models", nargs="+", type=model_named, default=MODELS.values(), help="for plans")
-    options = parser.parse_args()
-    print(timing.hardware([OURS, *PEERS]))
-    for section in map(SECTIONS.__getitem__, options.only):
-        print(f"\n{section.__doc__}\n\n{timing.table(section(options))}", flush=True)
+    timing.print_sections(parser, [peak, flat, loading, plans, shapes, leaks], [OURS, *PEERS])
 
 
 if __name__ == "__main__":

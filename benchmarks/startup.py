@@ -86,17 +86,10 @@ def graphs(options: argparse.Namespace) -> list[Row]:
     return rows
 
 
-SECTIONS = {section.__name__: section for section in (process, shapes, graphs)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all")
     parser.add_argument("--model", type=model_named, default=MODELS["resnet50"], help="default: resnet50")
-    options = parser.parse_args()
-    print(timing.hardware([OURS, *PEERS]))
-    for section in map(SECTIONS.__getitem__, options.only):
-        print(f"\n{section.__doc__}\n\n{timing.table(section(options))}", flush=True)
+    timing.print_sections(parser, [process, shapes, graphs], [OURS, *PEERS])
 
 
 if __name__ == "__main__":

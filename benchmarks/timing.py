@@ -11,9 +11,11 @@ and only figures from one call of `interleave` are compared.
 import platform
 import statistics
 import time
+from argparse import ArgumentParser, Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
+from typing import Any
 
 Call = Callable[[], object]
 
@@ -89,3 +91,16 @@ def table(rows: Sequence[Mapping[str, object]]) -> str:
 def report(rows: Sequence[Mapping[str, object]], packages: Iterable[str] = ()) -> str:
     """The table under its hardware line, ready to paste into the docs."""
     return f"{hardware(packages)}\n\n{table(rows)}"
+
+
+def print_sections(
+    parser: ArgumentParser, sections: Sequence[Callable[[Namespace], Any]], packages: Iterable[str]
+) -> None:
+    """Each section's docstring and the rows that it returns. `--only` chooses among them by name."""
+    names = [section.__name__ for section in sections]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="default: all")
+    options = parser.parse_args()
+    print(hardware(packages))
+    for section in sections:
+        if section.__name__ in options.only:
+            print(f"\n{section.__doc__}\n\n{table(section(options))}", flush=True)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 
 from dataflow_rt.errors import Error
+from dataflow_rt.staging import DRAFT_PREFIX
+
+LOCK_FILE = "lock"
 
 _ADVICE = "set DATAFLOW_RT_CACHE to a folder that only you can write to"
 
@@ -57,15 +62,30 @@ def cache_errors() -> Iterator[None]:
 @contextmanager
 def writing_to(entry: Path) -> Iterator[None]:
     """Make an entry's folder, and be its only writer. Those who wait then share what the first one made."""
-    entry.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    entry.parent.mkdir(mode=0o700, exist_ok=True)
-    entry.mkdir(mode=0o700, exist_ok=True)
-    with (entry / "lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(entry) as lock:
         try:
+            for draft in entry.glob(f"{DRAFT_PREFIX}*"):  # Left by a writer that was killed.
+                shutil.rmtree(draft)
             yield
         finally:  # Closing would not do: a child that was forked meanwhile holds the file open too.
             fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def _locked(entry: Path) -> IO[bytes]:
+    """Eviction can take the folder away until its lock is ours, and then it is made again."""
+    while True:
+        entry.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry.parent.mkdir(mode=0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            entry.mkdir(mode=0o700)
+        if entry.is_symlink() or entry.is_file():
+            entry.unlink()
+        with suppress(FileNotFoundError), ExitStack() as stack:
+            lock = stack.enter_context((entry / LOCK_FILE).open("ab"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(lock.fileno()), (entry / LOCK_FILE).stat()):
+                stack.pop_all()
+                return lock
 
 
 @cache

@@ -10,22 +10,23 @@ from __future__ import annotations
 import fcntl
 import os
 import re
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dataflow_rt.cache import cache_folder, cache_root
+from dataflow_rt.cache import LOCK_FILE, cache_folder, cache_root
 from dataflow_rt.sizes import parse_size
+from dataflow_rt.staging import DRAFT_PREFIX
 
 DEFAULT_LIMIT = "10GB"
 
 # The cache's root may be a folder with other things in it, so only these are ever deleted.
 _PURPOSES = ("artifacts", "kernels", "profiles", "sources")
-_ENTRY_NAME = re.compile(r"[0-9a-f]{16,}(\.json)?|\.writing-\w+")
-_DRAFT_PREFIX = ".writing-"
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{16,}}(\.json)?|{re.escape(DRAFT_PREFIX)}\w+")
 
 _UNIT_BYTES = 32 << 10
 _TRIMMED_SHARE = 0.8
@@ -65,7 +66,7 @@ def _trim(limit: int) -> int:
     goal = limit * _TRIMMED_SHARE if total > limit else limit
     for entry in entries:
         age = time.time() - entry.last_used
-        is_draft = entry.path.name.startswith(_DRAFT_PREFIX)
+        is_draft = entry.path.name.startswith(DRAFT_PREFIX)
         if (age > _DAY_SECONDS if is_draft else total > goal or age > _UNUSED_SECONDS) and _delete(
             entry.path
         ):
@@ -85,24 +86,23 @@ def _entries() -> Iterator[_Entry]:
 
 def _delete(path: Path) -> bool:
     try:
-        with ExitStack() as locks:
-            for file in _files(path):
-                fcntl.flock(locks.enter_context(file.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if file.name != "lock":  # A folder of kernels can have more files than a process may open.
-                    locks.close()
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+        if not path.is_dir():
+            path.unlink()
+            return True
+        with (path / LOCK_FILE).open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for file in set(_files(path)) - {path / LOCK_FILE}:
+                with file.open("r+b") as maybe_mapped:
+                    fcntl.flock(maybe_mapped, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Moved aside first, so that a writer finds the whole entry or none of it.
+            shutil.rmtree(path.rename(path.with_name(DRAFT_PREFIX + secrets.token_hex(8))))
     except OSError:
         return False
     return True
 
 
 def _files(path: Path) -> list[Path]:
-    """The writers' lock comes last."""
-    files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
-    return sorted(files, key=lambda file: file.name == "lock")
+    return [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
 
 
 def _units(nbytes: int) -> int:

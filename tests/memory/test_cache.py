@@ -241,6 +241,14 @@ def test_old_kernels_and_abandoned_drafts_go(cache):
     assert new.exists() and not old.exists() and not draft.exists()
 
 
+def test_the_next_writer_clears_what_a_killed_one_left():
+    folder = check(layers())
+    (folder / "graph.pickle").unlink()
+    (folder / ".writing-abc").mkdir()
+    check(layers())
+    assert {file.name for file in folder.iterdir()} == {"constants", "graph.pickle", "lock"}
+
+
 def test_a_cache_that_others_can_write_is_refused(cache, monkeypatch):
     check(layers())
     assert {folder.stat().st_mode & 0o777 for folder in (cache, *cache.iterdir())} == {0o700}
