@@ -67,9 +67,10 @@ def _trim(limit: int) -> int:
     for entry in entries:
         age = time.time() - entry.last_used
         is_draft = entry.path.name.startswith(DRAFT_PREFIX)
-        if (age > _DAY_SECONDS if is_draft else total > goal or age > _UNUSED_SECONDS) and _delete(
-            entry.path
-        ):
+        # Neither holds a lock while it is in use, and kernels are small and slow to make again.
+        if (is_draft or entry.path.parent.name == "kernels") and age < _DAY_SECONDS:
+            continue
+        if (is_draft or total > goal or age > _UNUSED_SECONDS) and _delete(entry.path):
             total -= entry.units
     return total
 

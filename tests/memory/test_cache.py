@@ -213,9 +213,13 @@ def test_a_pickle_that_outlives_its_artifact_says_what_to_do(cache):
         pickle.loads(pickled).run(rows(1))
 
 
-def test_eviction_keeps_the_limit_the_recent_the_live_and_what_is_not_ours(cache, monkeypatch):
+def test_eviction_keeps_the_limit_and_spares_the_recent_the_live_kernels_and_strangers(cache, monkeypatch):
     monkeypatch.setenv("DATAFLOW_RT_CACHE_LIMIT", "512KiB")
-    strangers = [cache_folder("artifacts") / "notes.txt", cache / ("a" * 32)]
+    strangers = [
+        cache_folder("artifacts") / "notes.txt",
+        cache / ("a" * 32),
+        cache_folder("kernels") / ("b" * 16),
+    ]
     for file in strangers:
         file.write_text("mine")
     with dfrt.compile(layers(), "numpy") as live:

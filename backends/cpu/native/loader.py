@@ -20,6 +20,7 @@ import llvmlite.binding as llvm
 
 from dataflow_rt.backends.cpu import host
 from dataflow_rt.cache import cache_errors, cache_folder, cache_root, source_digest
+from dataflow_rt.eviction import mark_used
 from dataflow_rt.progress import announce
 from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.staging import replacing
@@ -88,6 +89,7 @@ def _object_code(name: str) -> ObjectCode:
     path = _folder() / name
     stored = path.read_bytes() if path.exists() else b""
     if stored[:4] == _checksum(stored[4:]) and stored[4:]:
+        mark_used(path)
         header, _, code = stored[4:].partition(b"\n")
         return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
 
