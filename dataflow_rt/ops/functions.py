@@ -65,7 +65,7 @@ def erf(xp: Namespace, x: Array) -> Array:
     if xp is not np or x.dtype != np.float32:
         return import_module("scipy.special" if xp is np else "cupyx.scipy.special").erf(x)
     square = x * x
-    polynomial = square * ERF_FIT[0] + _ERF_FIT[1]
+    polynomial = square * ERF_FIT[0] + ERF_FIT[1]
     for coefficient in ERF_FIT[2:]:
         polynomial *= square
         polynomial += coefficient
