@@ -71,7 +71,7 @@ def tanh(x: Vector) -> Vector:
     small = exp_of_negative(-2.0 * size)
     far = (1.0 - small) / (1.0 + small)
     series = fma(fma(fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
-    return if_less(size, 0.25, fma(series * square, x, x), if_less(x, 0.0, 0.0 - far, far))
+    return if_less(size, 0.25, x * fma(series, square, 1.0), if_less(x, 0.0, 0.0 - far, far))
 
 
 @inline

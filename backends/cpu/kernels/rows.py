@@ -11,6 +11,7 @@ from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, inline, kern
 from dataflow_rt.backends.cpu.native.pointers import is_given
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
+    clamp,
     fma,
     if_less,
     keep_some,
@@ -154,7 +155,10 @@ def reduce(takes_maximum: int) -> Any:
                 whole, rest = divmod(length, LANES)
                 tail = keep_some(load_some(source + whole * LANES, rest), rest, neutral)
                 value = combine(reduce_vectors(source, whole, LANES, LANES), tail)
-                value = largest(value) if takes_maximum else total(value)
+                if takes_maximum:  # `largest` may drop a NaN, which this sum of zeros keeps.
+                    value = largest(value) + total(clamp(value, 0.0, 0.0))
+                else:
+                    value = total(value)
             store_some(y + (outer * inner + column), value * factor, inner - column)
 
     return reduce_middle
