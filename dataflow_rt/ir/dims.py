@@ -119,7 +119,9 @@ class Sym:
         return not self > other
 
     def __bool__(self) -> bool:
-        return self >= 1
+        if differ(self, 0):
+            return True
+        raise Undecided(f"whether {self} is 0")
 
     def __index__(self) -> int:
         raise Undecided(f"the value of {self}")

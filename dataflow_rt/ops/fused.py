@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dataflow_rt.ir.dims import Dim, Shape, differ
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.elements import promote
 from dataflow_rt.ops.registry import Namespace, find_operator, operator
 from dataflow_rt.ops.rules import BatchAxes, any_axis, broadcast_shape, broadcast_shapes, common_dtype
 
@@ -121,11 +122,11 @@ def _attention_shape(q: TensorType, keys: TensorType, v: TensorType, mask: Tenso
         raise ValueError("queries, keys and values must have one rank")
     if differ(q.shape[-1], keys.shape[-2]) or differ(keys.shape[-1], v.shape[-2]):
         raise ValueError("the sizes of queries, keys and values do not match")
-    heads = broadcast_shapes(q.shape[:-2], keys.shape[:-2], v.shape[:-2])
+    heads = broadcast_shapes(q.shape[:-2], keys.shape[:-2], v.shape[:-2], mask.shape[:-2] if mask else ())
     scores = (*heads, q.shape[-2], keys.shape[-1])
     if mask is not None:
         masked = broadcast_shapes(scores, mask.shape)
-        if len(masked) != len(scores) or any(map(differ, masked, scores)):
+        if len(masked) != q.rank or any(map(differ, masked, scores)):
             raise ValueError(f"the mask must broadcast to {scores}")
     return (*heads, q.shape[-2], v.shape[-1])
 
@@ -155,8 +156,10 @@ def fused_attention(
 
     With `nan_to_zero`, a row whose weights are NaN, as when every position is masked, attends to nothing.
     """
-    scores = run_operator(xp, "MatMul", q, keys) * xp.asarray(scale, q.dtype)
-    weights = run_operator(xp, "Softmax", scores if mask is None else scores + mask)
+    # Promoted, since the scale may be all that keeps the scores within a narrow float's range.
+    scores = run_operator(xp, "MatMul", promote(q), promote(keys)) * scale
+    scores = scores if mask is None else scores + promote(mask)
+    weights = run_operator(xp, "Softmax", scores).astype(v.dtype, copy=False)
     if nan_to_zero:
         weights = xp.where(xp.isnan(weights), xp.zeros((), weights.dtype), weights)
     return run_operator(xp, "MatMul", weights, v)

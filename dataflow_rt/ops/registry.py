@@ -131,6 +131,12 @@ def find_operator(name: str) -> Operator:
     return _OPERATORS[name]
 
 
+def is_random(operation: Operation) -> bool:
+    """Whether it draws random numbers, itself or in a subgraph."""
+    inner = [inner for body in operation.subgraphs.values() for inner in body.walk()]
+    return any(find_operator(each.type).random for each in (operation, *inner))
+
+
 def run_operation(
     operation: Operation, xp: Namespace, inputs: Sequence[Array], bodies: Mapping[str, Callable[..., Any]]
 ) -> list[Array]:

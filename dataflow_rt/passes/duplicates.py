@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ir.inference import TRACKED_ELEMENTS
-from dataflow_rt.ops.registry import find_operator
+from dataflow_rt.ops.registry import is_random
 
 
 def merge_duplicates(graph: Graph) -> Graph:
@@ -31,7 +31,7 @@ def _key(operation: Operation) -> Hashable:
         hash(attributes)
     except TypeError:
         return operation
-    if find_operator(operation.type).random:
+    if is_random(operation):
         return operation
     quantization = tuple(output.quantization for output in operation.outputs)
     return operation.type, attributes, tuple(map(_identity, operation.inputs)), quantization

@@ -1,8 +1,8 @@
 """Computes ahead of time what does not depend on the inputs' contents.
 
 Ensures: no operation has only constant inputs (unless it is random, or its result much larger than
-they are), no If has a constant condition, and what follows from the inputs' sizes is one Dimensions
-operation, so that exporters' Shape chains are gone and no longer hold on to activations.
+they are), an If with a constant condition is inlined, and what follows from the inputs' sizes is one
+Dimensions operation, so that exporters' Shape chains are gone and no longer hold on to activations.
 """
 
 from __future__ import annotations
@@ -51,7 +51,9 @@ class _Folder(GraphBuilder):
     def _fold(self, operation: Operation) -> Sequence[Operand]:
         if operation.type == "If" and (condition := operation.operands[0].type.value) is not None:
             branch = operation.attributes["then_branch" if condition.item() else "else_branch"]
-            return self.replay(branch, operation.operands[1:])
+            # A branch's sizes go by the names that its own inputs give them, which mean nothing outside.
+            if not any(inner.type == "Dimensions" for inner in branch.operations):
+                return self.replay(branch, operation.operands[1:])
         outputs = self._add(operation)
         values = [output.type.value for output in outputs]
         if any(value is None for value in values):

@@ -5,7 +5,15 @@ from __future__ import annotations
 import math
 
 from dataflow_rt.ir.graph import Operand, Operation
-from dataflow_rt.passes.matching import either_way, factors, factors_of, is_near, keeps_shape, plus_constant
+from dataflow_rt.passes.matching import (
+    either_way,
+    factors,
+    factors_of,
+    is_double,
+    is_near,
+    keeps_shape,
+    plus_constant,
+)
 from dataflow_rt.passes.rewriting import Replacement, Rewriter, pattern
 
 
@@ -13,7 +21,7 @@ from dataflow_rt.passes.rewriting import Replacement, Rewriter, pattern
 def gelu(graph: Rewriter, product: Operation) -> Replacement:
     """x/2 * (1 + erf(x / sqrt 2)), or its tanh approximation."""
     coefficient, found = factors(graph, product)
-    if not is_near(coefficient, 0.5) or len(found) != 2:
+    if not is_near(coefficient, 0.5) or len(found) != 2 or is_double(product.outputs[0]):
         return None
     for x, gate in found, found[::-1]:
         curve = graph.sole_producer(plus_constant(graph, gate, 1), "Erf", "Tanh")
@@ -47,6 +55,8 @@ def swish(graph: Rewriter, product: Operation) -> Replacement:
             continue
         if curve.type == "Sigmoid":
             return graph.op("Swish", x, alpha=slope)
+        if is_double(x):
+            continue
         if is_near(slope * curve.attributes["alpha"], 1 / 6) and is_near(curve.attributes["beta"], 0.5):
             return graph.op("HardSwish", x)
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataflow_rt.ir.graph import Operand, Operation
-from dataflow_rt.ops.rules import broadcast_shapes
 from dataflow_rt.passes.matching import either_way, factors_of, is_float, scalar
 from dataflow_rt.passes.rewriting import Replacement, Rewriter, pattern
 
@@ -49,13 +48,15 @@ def _unscaled(graph: Rewriter, operand: Operand) -> tuple[float, Operand]:
 
 
 def _never_widens(mask: Operand | None, scores: Operand) -> bool:
-    """A size of the mask that has a name of its own is taken to be the scores', which binding checks."""
+    """A mask may add heads, but not queries. Sizes that inference lost are taken to match; binding checks."""
     if mask is None:
         return True
     if mask.type.rank > scores.type.rank:
         return False
-    widened = broadcast_shapes(scores.type.shape, mask.type.shape)
-    return all(own != 1 or size == 1 for own, size in zip(scores.type.shape, widened, strict=True))
+    *_, queries, positions = scores.type.shape
+    *_, rows, columns = (1, 1, *mask.type.shape)
+    is_lost = queries != 1 and "?" in f"{rows} {queries}"
+    return (rows in (1, queries) or is_lost) and (positions != 1 or columns == 1)
 
 
 ATTENTION_FUSIONS = (attention,)

@@ -74,7 +74,9 @@ def affine(graph: Rewriter, operation: Operation) -> Replacement:
             continue
         if operation.type == "Add":
             return graph.redo(producer, {_BIAS: value + bias.type.contents if bias else value})
-        if weights.is_constant and not producer.input(_RESIDUAL) and np.isfinite(value).all():
+        # In a narrower float, scaled weights may overflow or vanish where the scaled result would not.
+        is_safe = value.itemsize >= 4 and np.isfinite(value).all()
+        if weights.is_constant and not producer.input(_RESIDUAL) and is_safe:
             shape = (-1,) + (1,) * (weights.type.rank - 1) if producer.type == "FusedConv" else (-1,)
             scaled = weights.type.contents * value.reshape(shape)
             return graph.redo(producer, {_WEIGHTS: scaled, _BIAS: bias and bias.type.contents * value})

@@ -18,11 +18,16 @@ def is_float(operand: Operand) -> bool:
     return dtype is not None and (dtype.kind == "f" or dtype.name == "bfloat16")
 
 
+def is_double(operand: Operand) -> bool:
+    """Where a constant that `is_near` a formula's makes a visibly different formula."""
+    return operand.type.dtype == np.float64
+
+
 def scalar(operand: Operand | None) -> float | None:
-    """The value of a constant with one element. Its rank may still widen what it is broadcast with."""
+    """The value of a real constant with one element. Its rank may still widen what it is broadcast with."""
     if operand is None or operand.type.value is None or operand.type.value.size != 1:
         return None
-    return None if operand.type.value.dtype.hasobject else float(operand.type.value.item())
+    return None if operand.type.value.dtype.kind in "Oc" else float(operand.type.value.item())
 
 
 def is_near(value: float | None, expected: float) -> bool:

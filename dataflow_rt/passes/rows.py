@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dataflow_rt.ir.dims import Sym, Undecided, exact_quotient, name_of, names_in, symbol
 from dataflow_rt.ir.graph import Graph, Operand, Operation
-from dataflow_rt.ops.registry import find_operator
+from dataflow_rt.ops.registry import find_operator, is_random
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class _Proof:
 
     def _follow(self, operation: Operation) -> None:
         operator = find_operator(operation.type)
-        if operator.random or any(
-            find_operator(op.type).random for g in operation.subgraphs.values() for op in g.walk()
-        ):
+        if is_random(operation):
             raise Undecided("slices would each draw their own numbers")
         if operation.type == "Dimensions":
             if self._batch in names_in(operation.attributes["dims"]):
