@@ -119,6 +119,8 @@ class GraphBuilder:
 
     def output(self, name: str, operand: Operand) -> None:
         self._check_own(operand, f"output {name!r}")
+        if any(name == known and operand is not other for known, other in self.outputs):
+            raise ModelError(f"the graph has two different outputs called {name!r}; rename one")
         self.outputs.append((name, operand))
 
     def build(self, input_aliases: Mapping[str, str] | None = None) -> Graph:
