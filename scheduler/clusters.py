@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import dask
 from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed.system import MEMORY_LIMIT
 
 from dataflow_rt.scheduler.errors import Error
 
@@ -67,11 +69,15 @@ def connect(address: str) -> Client:
         raise Error(f"cannot join the scheduler at {address}: {cause}") from cause
 
 
-def _worker_options(threads: int, all_threads: int) -> dict[str, int]:
-    from distributed.system import MEMORY_LIMIT
+def dask_setup(worker: object) -> None:
+    """Dask calls this in each of our workers. Ctrl-C reaches them too, and is the client's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
+
+def _worker_options(threads: int, all_threads: int) -> dict[str, object]:
     return {
         "nthreads": threads,
+        "preload": [__name__],
         "memory_limit": MEMORY_LIMIT * threads // all_threads,
         "silence_logs": logging.CRITICAL,
     }

@@ -30,8 +30,6 @@ class Budget:
     rows: int
     lengths_per_octave: int
     shortest: int
-    fills_calls: bool
-    """Whether to repeat a row up to a usual count: spare rows cost a GPU less than a new shape does."""
 
     def rung(self, length: int) -> int:
         """The length to pad to.
@@ -43,10 +41,8 @@ class Budget:
         return -(-length // step) * step
 
 
-CPU = Budget(tokens=768, nbytes=4 << 20, rows=8192, lengths_per_octave=8, shortest=2, fills_calls=False)
-DEVICE = Budget(
-    tokens=16384, nbytes=16 << 20, rows=65536, lengths_per_octave=2, shortest=16, fills_calls=True
-)
+CPU = Budget(tokens=256, nbytes=4 << 20, rows=8192, lengths_per_octave=8, shortest=2)
+DEVICE = Budget(tokens=16384, nbytes=16 << 20, rows=65536, lengths_per_octave=2, shortest=16)
 
 
 def power_of_two_below(number: float) -> int:
@@ -65,6 +61,7 @@ class Batcher:
         self._padding = _possible_padding(self.layout, fill) if self._most_rows != 1 else None
         self._axes: SequenceAxes | None = None
         self._checking = Lock()
+        self._longest_run = 0
 
     def rows_per_call(self, row_bytes: int, tokens: int = 0) -> int:
         rows = power_of_two_below(min(self._budget.rows, self._budget.nbytes / max(1, row_bytes)))
@@ -88,17 +85,18 @@ class Batcher:
     def _rows_per_call(self, group: Group, tokens: int) -> int:
         return self.rows_per_call(sum(array[:1].nbytes for array in group.arrays.values()), tokens)
 
-    def _call(self, batch: Group, usual_rows: int) -> Group:
+    def _call(self, batch: Group, usual_rows: int, fill: bool) -> Group:
+        """`fill` repeats a row up to the usual count, where spare rows cost less than a new shape."""
         count, arrays = len(batch), batch.arrays
-        if self._budget.fills_calls and count < usual_rows:
-            # An eighth of a usual call is one more shape, and saves most of the waste.
-            filled = usual_rows // 8 if count <= usual_rows // 8 else usual_rows
+        if fill and count < usual_rows:
+            # An eighth of a large call is one more shape, and saves most of the waste.
+            filled = usual_rows // 8 if max(count, 8) <= usual_rows // 8 else usual_rows
             arrays = batch[np.minimum(np.arange(filled), count - 1)].arrays
         return Group(batch.rows, {name: array[:count] for name, array in self._run(arrays).items()})
 
     def _run_or_halve(self, batch: Group, usual_rows: int, errors: dict[int, str]) -> Iterator[Group]:
         try:
-            outputs = self._call(batch, usual_rows)
+            outputs = self._call(batch, usual_rows, fill=self._run.on_device)
         except ROW_FAULTS as cause:
             if len(batch) == 1:
                 errors[int(batch.rows[0])] = str(cause) or type(cause).__name__
@@ -113,18 +111,19 @@ class Batcher:
     def _run_padded(self, padding: Padding, groups: list[Group], errors: dict[int, str]) -> Iterator[Group]:
         assert self._axes is not None
         waiting = deque(sorted(groups, key=padding.length, reverse=True))
-        # Never beyond the longest row, since the model's positions may end there.
-        longest = padding.length(waiting[0])
         while waiting:
-            length = min(longest, self._budget.rung(padding.length(waiting[0])))
+            needed = padding.length(waiting[0])
+            # Never beyond a length that has run, since the model's positions may end there.
+            length = min(self._budget.rung(needed), max(needed, self._longest_run))
             rows = self._rows_per_call(waiting[0], length)
             taken = _take(waiting, rows)
             try:
-                outputs = self._call(padding.join(taken, length), rows)
+                outputs = self._call(padding.join(taken, length), rows, fill=True)
             except ROW_FAULTS:
                 for group in taken:
                     yield from self._run_or_halve(group, 1, errors)
             else:
+                self._longest_run = max(self._longest_run, length)
                 yield from trim(outputs, self._axes, list(map(len, taken)), list(map(padding.length, taken)))
 
     def _may_pad(self, padding: Padding, groups: list[Group]) -> bool:

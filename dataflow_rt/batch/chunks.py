@@ -20,7 +20,7 @@ FIRST_ROWS = 16
 _MOST_ROWS = 1 << 16
 _MOST_GROWTH = 16
 # A chunk this short is not worth dividing among lanes.
-_LEAST_SECONDS = 0.25
+_LEAST_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

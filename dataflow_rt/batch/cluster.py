@@ -10,9 +10,10 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from threading import Event
 
 import pyarrow as pa
-from distributed import Client, Future, KilledWorker, wait
+from distributed import Client, Future, KilledWorker
 
 from dataflow_rt.batch.encoders.images import ImageEncoder
 from dataflow_rt.batch.lanes import Lanes, SendAgain, WorkerDied
@@ -129,9 +130,9 @@ class _Workers(Lanes):
             time.sleep(_POLL_SECONDS)
         worker = min(workers)
         future = self.submit(rows, worker)
-        while not future.done():
-            with suppress(TimeoutError, CancelledError):
-                wait(future, _POLL_SECONDS)
+        done = Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(_POLL_SECONDS):
             if not future.done() and worker not in self._workers():
                 del self._futures[future]
                 future.release()

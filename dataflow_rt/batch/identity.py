@@ -51,7 +51,8 @@ def differences(stored: Identity, now: Identity) -> list[str]:
     if stored["model"] != now["model"]:
         found.append("the model is another")
     if (stored["source"], stored["rows"]) != (now["source"], now["rows"]):
-        found.append(f"the source has changed (it had {stored['rows']:,} rows, and has {now['rows']:,})")
+        counts = f" (it had {stored['rows']:,} rows, and has {now['rows']:,})"
+        found.append("the source has changed" + counts * (stored["rows"] != now["rows"]))
     for name in sorted({*stored["settings"], *now["settings"]}):
         before, after = stored["settings"].get(name), now["settings"].get(name)
         if before != after:

@@ -44,7 +44,7 @@ def run_batch(
     A job that was stopped resumes when it is called again.
     """
     began = time.perf_counter()
-    require("pyarrow", "fsspec", "duckdb", "tqdm")
+    require("pyarrow", "fsspec", "tqdm")
     check_count("workers", workers)
     if not isinstance(source, str | os.PathLike) or not isinstance(out, str | os.PathLike):
         raise Error("run_batch reads a path or URL and writes to one; for a Dask collection use predict")

@@ -53,8 +53,8 @@ class _Threads(Lanes):
         return self._count
 
     def window(self) -> int:
-        """None waits in a queue, since the next chunk is cut better once the last has been timed."""
-        return self._count
+        """Few wait, to cover a commit: the next chunk is cut better once the last has been timed."""
+        return self._count + self._count // 3
 
     def submit(self, rows: pa.RecordBatch) -> Any:
         return self._pool.submit(self._pipeline.process, rows)

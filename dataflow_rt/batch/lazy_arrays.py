@@ -36,14 +36,12 @@ def predict_arrays(model: CompiledModel, data: Any, recipe: Recipe) -> Any:
     one_row = {name: np.broadcast_to(np.zeros((), x.dtype), (1, *x.shape[1:])) for name, x in arrays.items()}
     example = _example(model, layout, recipe, fit_inputs(layout, one_row))
     shared = share(_make_batcher, model, recipe)
-    indexed = [
-        entry
-        for name, x in arrays.items()
-        for entry in (x, (0, *(f"{name}{axis}" for axis in range(1, x.ndim))))
-    ]
+    indexed: list[Any] = []
+    for name, array in arrays.items():
+        indexed += [array, ("rows", *(f"{name} {axis}" for axis in range(1, array.ndim)))]
     # Each block of this is the dict of all outputs, so the model runs once however many there are.
     blocks = da.blockwise(
-        _run_block, (0,), *indexed, concatenate=True, meta=np.empty(0, object), align_arrays=False,
+        _run_block, ("rows",), *indexed, concatenate=True, meta=np.empty(0, object), align_arrays=False,
         token="dataflow-rt-predict", shared=shared, names=tuple(arrays), example=example,
     )  # fmt: skip
     outputs = {

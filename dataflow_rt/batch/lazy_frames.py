@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+from dask.dataframe.extensions import make_array_nonempty
 
 from dataflow_rt.batch.header import Header
 from dataflow_rt.batch.pipeline import Pipeline, check_distinct, make_plan
@@ -19,6 +20,32 @@ from dataflow_rt.errors import Error
 from dataflow_rt.runtime.model import CompiledModel
 
 _ROWS_AT_A_TIME = 1 << 16
+
+
+class _Lists(pd.ArrowDtype):
+    """Arrow's lists, under a name that pandas can read back from the notes it leaves in a Parquet file.
+
+    With its own name for them it cannot, and a column of objects is one that Dask cannot write.
+    """
+
+    def __str__(self) -> str:
+        return "object"
+
+    @classmethod
+    def construct_array_type(cls) -> type:
+        return _ListsArray
+
+
+class _ListsArray(pd.arrays.ArrowExtensionArray):
+    @property
+    def dtype(self) -> Any:
+        plain = super().dtype
+        return _Lists(plain.pyarrow_dtype) if pa.types.is_list(plain.pyarrow_dtype) else plain
+
+
+@make_array_nonempty.register(_Lists)
+def _two_lists(dtype: _Lists) -> _ListsArray:
+    return _ListsArray(pa.array([[], None], dtype.pyarrow_dtype))
 
 
 def predict_frame(model: CompiledModel, frame: Any, recipe: Recipe, meta: Mapping[str, Any] | None) -> Any:
@@ -84,7 +111,9 @@ def _to_frame(table: pa.Table, source: pd.DataFrame, kept: dict[str, Any], dtype
 
 
 def _pandas_dtype(field: pa.Field) -> Any:
-    """One that a bad row's null does not change. Lists are arrays in an object column."""
+    """One that a bad row's null does not change."""
+    if pa.types.is_list(field.type):
+        return _Lists(field.type)
     if pa.types.is_string(field.type):
         return pd.StringDtype("pyarrow")
     if pa.types.is_integer(field.type):

@@ -81,7 +81,8 @@ class Output:
         sink = pa.BufferOutputStream()
         # Floats have neither repeats nor useful bounds, and looking for them is most of the time to write.
         flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
-        pq.write_table(table, sink, use_dictionary=flat, write_statistics=flat)
+        codecs = dict.fromkeys(flat, "snappy")
+        pq.write_table(table, sink, use_dictionary=flat, write_statistics=flat, compression=codecs)
         self._write(_part_name(start), memoryview(sink.getvalue()))
         self._note(Part.of(start, table, self.schema))
 

@@ -10,7 +10,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -36,9 +37,12 @@ class CsvReader(Reader):
         "and the separator with --separator"
     )
     # Fixed, since the first quoted cell may come after the sample that DuckDB looks at.
-    _dialect: ClassVar[dict[str, Any]] = {"quotechar": '"', "escapechar": '"'}
+    _dialect = MappingProxyType({"quotechar": '"', "escapechar": '"'})
 
     def inspect(self) -> tuple[Sequence[str], int]:
+        with self.file.open() as stream:
+            if not stream.read(1):  # As Spark writes for a partition with no rows.
+                return [], 0
         with self._table() as table:
             # Counting a column's cells, unlike counting rows, checks that they are well encoded.
             return table.columns, table.aggregate("count(*), count(columns(*))").fetchall()[0][0]
@@ -102,5 +106,13 @@ class CsvReader(Reader):
 
 
 class TsvReader(CsvReader):
-    # Many such files quote nothing and have quotes in their text, so only the whole file can tell.
-    _dialect: ClassVar[dict[str, Any]] = {"sep": "\t"}
+    """Spreadsheets quote as in CSV. Many programs quote nothing, and then a quote is part of the text."""
+
+    _dialect = MappingProxyType({**CsvReader._dialect, "sep": "\t"})
+
+    def inspect(self) -> tuple[Sequence[str], int]:
+        try:
+            return super().inspect()
+        except duckdb.InvalidInputException:
+            self._dialect = MappingProxyType({"sep": "\t", "quotechar": "", "escapechar": ""})
+            return super().inspect()

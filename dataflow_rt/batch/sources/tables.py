@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from dataflow_rt.batch.arrow import string_array
+from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.header import Header
 from dataflow_rt.batch.locations import is_local
 from dataflow_rt.batch.recipe import Reading
@@ -46,6 +47,8 @@ class _Member:
 class Tables(Source):
     def __init__(self, listing: Listing, reading: Reading) -> None:
         self._listing = listing
+        if listing.format in ("csv", "tsv"):
+            require("duckdb")
         module, name = _READERS[listing.format].split(".")
         kind = getattr(import_module(f"{__package__}.{module}"), name)
         entries = list(listing)

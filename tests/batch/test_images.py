@@ -1,0 +1,124 @@
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dataflow_rt as dfrt
+from tests.batch.jobs import build, run, save_table
+from tests.batch.test_batching import quantized_identity
+
+UNSCALED = {"mean": 0, "std": 1 / 255}
+
+
+def pixels_model(side=4):
+    return build(lambda b, x: {"y": b.op("Relu", x)}, x=("float32", ("n", 3, side, side)))
+
+
+def colours_model(softmax=False):
+    def make(b, x):
+        means = b.op("ReduceMean", x, [2, 3], keepdims=0)
+        return {"y": b.op("Softmax", means) if softmax else means}
+
+    return build(make, x=("float32", ("n", 3, "height", "width")))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos" / "more").mkdir(parents=True)
+    return tmp_path / "photos"
+
+
+def test_every_mode_gives_its_colour_and_damage_is_isolated(photos, out):
+    palette = Image.new("P", (9, 5))
+    palette.putpalette([10, 20, 30])
+    cases = {
+        "1 rgb.PNG": (Image.new("RGB", (9, 5), (10, 20, 30)), [10, 20, 30]),
+        "2 grey.png": (Image.new("L", (5, 9), 70), [70] * 3),
+        "3 deep.png": (Image.fromarray(np.full((6, 6), 0x4000, np.uint16)), [64] * 3),
+        "4 clear.png": (Image.new("RGBA", (6, 6), (0, 0, 0, 0)), [255] * 3),
+        "10 palette.gif": (palette, [10, 20, 30]),
+        "_DSC1.jpg": (Image.new("CMYK", (900, 600), (0, 255, 255, 0)), [255, 0, 0]),
+    }
+    for name, (image, _) in cases.items():
+        image.save(photos / name)
+    (photos / "more" / "cut.jpg").write_bytes((photos / "_DSC1.jpg").read_bytes()[:2000])
+    (photos / "more" / "gone.jpg").symlink_to("absent")
+    (photos / "more" / "text.jpg").write_text("hello")
+    (photos / "more" / "up").symlink_to(photos)
+    (photos / "._1 rgb.PNG").write_text("a resource fork")
+    (photos / "labels.csv").write_text("a,b\n")
+    columns = run(colours_model(), photos, out, image_size=4, **UNSCALED)
+    assert columns["path"] == [*cases, "more/cut.jpg", "more/gone.jpg", "more/text.jpg"]
+    np.testing.assert_allclose(columns["y"][:6], [colour for _, colour in cases.values()], atol=1)
+    for error, reason in zip(columns["error"][6:], ["truncated", "cannot read", "not an image"], strict=True):
+        assert reason in error
+
+
+def test_exif_rotation(photos, out):
+    upright = np.random.default_rng(0).integers(0, 255, (4, 4, 3), np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save(photos / "a.png", exif=exif)
+    (result,) = run(pixels_model(), photos, out, fit="stretch", **UNSCALED)["y"]
+    np.testing.assert_allclose(result, upright.transpose(2, 0, 1), atol=1e-3)
+
+
+def test_the_default_is_imagenets_resize_crop_and_scaling(photos, out):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 96, 3), np.uint8))
+    image.save(photos / "a.png")
+    model = build(lambda b, x: {"y": b.op("Neg", x)}, x=("float32", ("n", 3, 28, 28)))
+    expected = np.asarray(image.resize((48, 32), Image.Resampling.BILINEAR))[2:30, 10:38] / 255
+    expected = (expected - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.testing.assert_allclose(run(model, photos, out)["y"][0], -expected.transpose(2, 0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+def test_top_classes_with_labels(tmp_path, photos, out, softmax):
+    Image.new("RGB", (8, 8), (0, 255, 51)).save(photos / "a.png")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {"2": "blue", "0": "red", "1": "green"}}))
+    columns = run(
+        colours_model(softmax), photos, out, labels=tmp_path / "config.json", top_k=2, mean=0, std=1
+    )
+    assert (columns["classes"], columns["labels"]) == ([[1, 2]], [["green", "blue"]])
+    np.testing.assert_allclose(columns["scores"][0], np.exp([1, 0.2]) / np.exp([0, 1, 0.2]).sum(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [("uint8", 0), ("int8", -128)])
+def test_quantised_models_with_channels_last(photos, out, dtype, shift):
+    for name in "ab":
+        Image.new("RGB", (8, 8), (0, 51, 255)).save(photos / f"{name}.png")
+    model = quantized_identity((1, 2, 2, 3), dtype)
+    assert run(model, photos, out)["y"][1][0][0] == [shift, 51 + shift, 255 + shift]
+    assert run(model, photos, out, mean=0, std=0.1, real_values=True, overwrite=True)["y"][1][0][0] == [
+        0,
+        2,
+        10,
+    ]
+
+
+def test_float_models_with_channels_last_have_no_default_scaling(photos, out):
+    Image.new("L", (8, 8)).save(photos / "a.png")
+    with pytest.raises(dfrt.Error, match=r"--mean 0\.5"):
+        run(build(lambda b, x: {"y": b.op("Neg", x)}, x=("float32", (1, 4, 4, 3))), photos, out)
+
+
+def test_columns_of_bytes_and_paths(tmp_path, photos, out):
+    buffer = io.BytesIO()
+    Image.new("L", (8, 8), 9).save(buffer, "png")
+    (photos / "a.png").write_bytes(buffer.getvalue())
+    cells = [{"bytes": buffer.getvalue()}, {"path": "photos/a.png"}, None, {"path": "memory://a.png"}]
+    source = save_table(tmp_path / "a.parquet", image=cells)
+    columns = run(colours_model(), source, out, image="image", image_size=(2, 3), **UNSCALED)
+    np.testing.assert_allclose(columns["y"][:2], 9, rtol=1e-5)
+    assert "is null" in columns["error"][2]
+    assert "not on the source's file system" in columns["error"][3]
+
+
+def test_a_new_photo_is_a_changed_source(photos, out):
+    Image.new("L", (8, 8)).save(photos / "b.png")
+    run(pixels_model(), photos, out)
+    Image.new("L", (8, 8)).save(photos / "a.png")
+    with pytest.raises(dfrt.Error, match="it had 1 rows, and has 2"):
+        run(pixels_model(), photos, out)
