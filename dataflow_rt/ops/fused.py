@@ -140,7 +140,11 @@ def _attention_flops(q: TensorType, keys: TensorType, v: TensorType, *_: TensorT
 
 
 @operator(
-    "FusedAttention", shape=_attention_shape, dtype=common_dtype, rows=_attention_rows, flops=_attention_flops
+    "FusedAttention",
+    shape=_attention_shape,
+    dtype=lambda *inputs: common_dtype(*inputs[:3]),  # The mask may be wider.
+    rows=_attention_rows,
+    flops=_attention_flops,
 )
 def fused_attention(
     xp: Namespace,
