@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
+from threading import Lock
 from typing import Any
 
 from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.scheduler.task_graph import DaskGraph
+from dataflow_rt.scheduler.threads import Pool, shielded
 
 
 class Executor(ForkAware, ABC):
@@ -54,16 +58,37 @@ class ParallelExecutor(Executor):
     runs_tasks_at_once = True
 
     def renew(self) -> None:
-        self._pool = ThreadPoolExecutor(self._threads, "dataflow-rt-task")
+        self._pool = Pool(self._threads, "dataflow-rt-task")
 
     def execute(self, graph: DaskGraph, keys: Sequence[Any]) -> Sequence[Any]:
         """All ready tasks at once. After a failure, tasks still running keep their arenas until they end."""
         import dask.threaded
 
-        return dask.threaded.get(graph, list(keys), pool=self._pool, callbacks=[])
+        is_wanted = True
+
+        def before_task(*_: Any) -> None:
+            if not is_wanted:
+                raise CancelledError
+
+        callbacks = [(None, None, before_task, None, None)]
+        try:
+            return shielded(
+                lambda: dask.threaded.get(graph, list(keys), pool=self._pool, callbacks=callbacks)
+            )
+        finally:
+            is_wanted = False  # After Ctrl-C, no more tasks start.
 
     def close(self) -> None:
-        self._pool.shutdown()
+        self._pool.close()
+
+
+def _unlock_dask() -> None:
+    """Each threaded call takes this lock, and a forked child has lost the thread that held it."""
+    if threaded := sys.modules.get("dask.threaded"):
+        threaded.pools_lock = Lock()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_unlock_dask)
 
 
 EXECUTORS: dict[str, type[Executor]] = {

@@ -66,10 +66,10 @@ class AutomaticModel(CompiledModel):
         super().__init__(self._engine_of(self._alone[0]))
         self._choosing = self.engine.program.store
 
-    def close(self) -> None:
-        super().close()
-        for engine in self._engines.values():
-            engine.program.release()
+    def _release(self, engine: Engine) -> None:
+        super()._release(engine)
+        for placed in self._engines.values():
+            placed.program.release()
         self._engines.clear()
         self._by_size.clear()
 

@@ -71,9 +71,7 @@ class CompiledModel:
         """Finish what was submitted, and free the threads, arenas and weights."""
         engine, self._engine = self._engine, None
         if engine is not None:
-            self._queue.close()
-            self._executor.close()
-            engine.program.release()
+            self._queue.close(then=lambda: self._release(engine))
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +88,10 @@ class CompiledModel:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name}: {x}" for x in side) for side in (self.inputs, self.outputs))
         return f"<CompiledModel ({inputs}) -> ({outputs})>"
+
+    def _release(self, engine: Engine) -> None:
+        self._executor.close()
+        engine.program.release()
 
     def _call_on_copy(self, engine: Engine, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         """A function and its arguments, for another thread."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import zlib
 from dataclasses import dataclass
 from functools import cache
@@ -57,6 +58,8 @@ class _Loader(ForkAware):
         self._kernels: dict[str, Kernel] = {}
         self._engine: Any = None
         super().__init__()
+        # A fork waits for any load, or the child would find Numba's and LLVM's own locks taken for good.
+        os.register_at_fork(before=lambda: self._lock.acquire(), after_in_parent=lambda: self._lock.release())
 
     def renew(self) -> None:
         self._lock = RLock()
