@@ -8,6 +8,8 @@ from functools import lru_cache, partial
 from threading import Lock
 from typing import Any
 
+import numpy as np
+
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.artifact import Artifact
 from dataflow_rt.lowering.backend import create_backend
@@ -87,10 +89,12 @@ class Engine:
         if part.run and self.program.budget:
             call = TaskCall(self, part.key, None, part.run)
             return [TaskSpec(call, graph.inputs, graph.outputs, tasks[0].backend)]
-        return [
-            TaskSpec(TaskCall(self, part.key, index, task.run), task.inputs, task.outputs, task.backend)
-            for index, task in enumerate(tasks)
-        ]
+        specs = []
+        for index, task in enumerate(tasks):
+            internal = tuple(at for at, operand in enumerate(task.outputs) if operand not in graph.outputs)
+            call = TaskCall(self, part.key, index, task.run, internal)
+            specs.append(TaskSpec(call, task.inputs, task.outputs, task.backend))
+        return specs
 
     def _divide(self, signature: Signature) -> tuple[Part, ...]:
         check_shapes(self.graph, [entry and entry[1] for entry in signature])
@@ -122,26 +126,43 @@ def open_engine(reference: EngineReference) -> Engine:
     return _SHARED.open(reference)
 
 
+def _read_only(value: Array) -> Array:
+    """A view, since the array itself may be the caller's. Sequences and device arrays have no such flag."""
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
 class TaskCall:
     """What a Dask task calls. Elsewhere it is bound again, the first time that it runs there.
 
-    An `index` of None stands for all of the binding's tasks, as one.
+    An `index` of None stands for all of the binding's tasks, as one. Its `internal` results are for other
+    tasks alone, and so are read-only.
     """
 
     def __init__(
-        self, engine: Engine | EngineReference, key: BindingKey, index: int | None, run: Run | None = None
+        self,
+        engine: Engine | EngineReference,
+        key: BindingKey,
+        index: int | None,
+        run: Run | None = None,
+        internal: tuple[int, ...] = (),
     ) -> None:
         self._engine = engine
         self._key = key
         self._index = index
         self._run = run
+        self._internal = internal
 
     def __reduce__(self) -> tuple[Any, ...]:
         reference = self._engine.reference() if isinstance(self._engine, Engine) else self._engine
-        return TaskCall, (reference, self._key, self._index)
+        return TaskCall, (reference, self._key, self._index, None, self._internal)
 
     def __call__(self, *values: Array) -> Any:
-        results = (self._run or self._bind())(values)
+        results = (self._run or self._bind())([*map(_read_only, values)])
+        for position in self._internal:
+            results[position] = _read_only(results[position])
         return results[0] if len(results) == 1 else results
 
     def _bind(self) -> Run:
