@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,13 +14,20 @@ from dataflow_rt.staging import replacing
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return dict(arrays)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as cause:
-        raise InputError(
-            f"{path} is not an .npz file of plain arrays, as numpy.savez writes: {cause}"
-        ) from cause
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return {
+                    name.removesuffix(".npy"): np.lib.format.read_array(
+                        archive.open(name), allow_pickle=False
+                    )
+                    for name in archive.namelist()
+                    if name.endswith(".npy") and not name.startswith("__MACOSX/")
+                }
+        except Exception as cause:  # Damage comes out of zipfile and NumPy as a dozen kinds of exception.
+            raise InputError(
+                f"{path} is not an .npz file of plain arrays, as numpy.savez writes: {cause}"
+            ) from cause
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -20,6 +20,10 @@ def run(arguments: Namespace) -> int:
 
     if arguments.output.resolve() in (arguments.inputs.resolve(), Path(arguments.model).resolve()):
         raise Error(f"{arguments.output} is also being read; write the outputs to another file")
+    if not arguments.output.parent.is_dir():
+        raise Error(f"there is no folder {arguments.output.parent} to write the outputs in")
+    if arguments.output.exists() and not arguments.output.is_file():
+        raise Error(f"{arguments.output} is not a plain file, so the outputs cannot take its place")
     inputs = read_arrays(arguments.inputs)
     with compile_model(arguments) as model:
         outputs = model.run(inputs)

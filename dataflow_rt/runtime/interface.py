@@ -83,11 +83,15 @@ def _convert_tensor(operand: Operand, value: Any) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype == dtype and not value.dtype.hasobject:
         return value
     try:
-        array = np.asarray(value)
+        # NumPy's own strings would take numbers for text, and drop trailing NULs.
+        array = np.asarray(value, object if dtype == np.object_ and isinstance(value, list | tuple) else None)
     except (ValueError, TypeError, RuntimeError) as cause:
         raise _refusal(operand, f"a {type(value).__name__} that is not an array ({cause})") from cause
     if np.ma.is_masked(value):
         raise _refusal(operand, "an array with masked elements")
+    row = (operand.type.known_shape or ())[1:]
+    if array.shape == (0,) and not any(isinstance(dim, Sym) for dim in row):  # As [] is, for any empty batch.
+        array = array.reshape(0, *row)
     if dtype is None:
         return array
     if dtype.hasobject:
@@ -97,7 +101,11 @@ def _convert_tensor(operand: Operand, value: Any) -> np.ndarray:
         return strings
     if array.dtype == dtype:
         return array
-    if array.dtype.kind in "OSUTMm" or array.dtype.names or (array.dtype.kind == "c" and dtype.kind != "c"):
+    if (
+        array.dtype.kind in "OSUTMm"
+        or array.dtype.name.startswith(("void", "record"))
+        or (array.dtype.kind == "c" and dtype.kind != "c")
+    ):
         raise _refusal(operand, f"{array.dtype} values")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
