@@ -1,0 +1,190 @@
+"""Our own product kernel for Hopper, as candidates beside the libraries'.
+
+It applies any activation in registers, where they stop at ReLU, and it fetches its weights while the
+kernel before it still runs, which is most of the time of a small product.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from dataflow_rt.backends.cuda.compiling import kernel_source
+from dataflow_rt.backends.cuda.expressions import C_TYPES, activation_expression
+from dataflow_rt.backends.cuda.launching import Kernel, Lane, blocks_for, card, checked
+from dataflow_rt.backends.cuda.problems import Candidate, Product
+from dataflow_rt.ops.fused import Activation
+from dataflow_rt.ops.windows import Window, extent
+
+PTX_TYPES = {"float16": '"f16"', "bfloat16": '"bf16"'}
+TILES = ((64, 32), (64, 64), (128, 64), (128, 128))
+_TILE_K = 64
+_MOST_STAGES = 8
+# Two blocks, of one kernel or of two, fit a multiprocessor with this much each.
+_HALF_OF_SHARED_BYTES = 111 << 10
+_ALIGNING_BYTES = 1024
+
+
+def product_source(dtype: np.dtype, tile: tuple[int, int], activation: Activation | None) -> str:
+    count, ptx = tile[1] // 2, PTX_TYPES[dtype.name].strip('"')
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{tile[1]}k16.f32.{ptx}.{ptx} "
+        f"{{{', '.join(f'%{at}' for at in range(count))}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"
+    )
+    sums = ", ".join(f'"+f"(sums[{at}])' for at in range(count))
+    macros = {"WGMMA(sums, x, w)": f'asm volatile("{instruction}" : {sums} : "l"(x), "l"(w))'}
+    return kernel_source(
+        "tensor_cores",
+        "hopper_product",
+        T=C_TYPES[dtype],
+        F="float",
+        PTX_TYPE=PTX_TYPES[dtype.name],
+        WARPGROUPS=tile[0] // 64,
+        TILE_N=tile[1],
+        MOST_STAGES=_MOST_STAGES,
+        ACTIVATION=activation_expression(activation, "x"),
+        **macros,
+    )
+
+
+def products(product: Product) -> list[Candidate]:
+    if not _applies(product):
+        return []
+    image = _image_of(product)
+    depth = math.prod(image.window.kernel) * blocks_for(image.shape[-1], _TILE_K)
+    return [candidate for tile in TILES for candidate in _with_tile(product, image, depth, tile)]
+
+
+def _applies(product: Product) -> bool:
+    """The limits are those of the copy engine."""
+    window = product.window
+    if card().capability != 90 or product.dtype.name not in PTX_TYPES or not product.has_constant_weights:
+        return False
+    reach = [*map(extent, window.kernel, window.dilations), *window.pads_before, *window.pads_after]
+    return (
+        len(window.kernel) == 2
+        and product.group == 1
+        and product.x[-1] % 8 == product.filters % 8 == 0
+        and max(window.strides) <= 8
+        and max(reach) < 128
+        and max(product.rows, math.prod(product.x[:-1])) < 1 << 30
+    )
+
+
+@dataclass(frozen=True)
+class _Image:
+    """The input as the copy engine walks it. Strides count bytes, from the pixel's outward."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    window: Window
+
+
+def _image_of(product: Product) -> _Image:
+    images, height, width, channels = product.x
+    strides, window = (2 * channels, 2 * channels * width, 2 * channels * width * height), product.window
+    if channels % _TILE_K == 0 or window.dilations[1] > 1 or window.pads_before[1] or window.pads_after[1]:
+        return _Image(product.x, strides, window)
+    # A line of taps lies together in memory, so it is read as one deeper pixel, and pixels overlap.
+    taps = window.kernel[1]
+    shape = (images, height, width - taps + 1, channels * taps)
+    return _Image(shape, strides, replace(window, kernel=(window.kernel[0], 1)))
+
+
+def _with_tile(product: Product, image: _Image, depth: int, tile: tuple[int, int]) -> Iterator[Candidate]:
+    across = blocks_for(product.filters, tile[1])
+    tiles, processors = blocks_for(product.rows, tile[0]) * across, card().multiprocessors
+    if tile[0] == 64 and tiles > 8 * processors and tile[1] < product.filters:
+        return
+    window, stage_bytes = image.window, sum(tile) * _TILE_K * 2
+    axes = zip(
+        window.output, window.kernel, window.strides, window.dilations, window.pads_before, strict=True
+    )
+    geometry = [int(number) for axis in axes for number in axis]
+    for splits in 1, 2, 4, 8:
+        if splits > 1 and (tiles * splits > 2 * processors or depth < 2 * splits):
+            return
+        partial_bytes = (splits - 1) * math.prod(tile) * 4
+        is_alone = tiles * splits <= processors and tile[0] > 64
+        room = _HALF_OF_SHARED_BYTES * (2 if is_alone else 1) - partial_bytes
+        needed = blocks_for(depth, splits) + 1 if tiles <= 2 * processors else _MOST_STAGES
+        stages = min(room // stage_bytes, needed, _MOST_STAGES)
+        if stages < 2:
+            return
+        numbers = [tiles, across, product.filters, image.shape[-1], depth, stages, product.has_residual]
+        kernel = Kernel(
+            product_source(product.dtype, tile, product.activation),
+            (min(tiles, 2 * processors), splits),
+            (2 * tile[0] + 32, 1),
+            [*numbers, not product.is_matrix_product, *geometry],
+            stages * stage_bytes + partial_bytes + _ALIGNING_BYTES,
+        )
+        yield Candidate(f"Hopper {tile[0]}x{tile[1]}/{splits}", _Launch(kernel, product, image, tile))
+
+
+@dataclass(frozen=True)
+class _Launch:
+    kernel: Kernel
+    product: Product
+    image: _Image
+    tile: tuple[int, int]
+
+    def __call__(self, addresses: Sequence[int], lane: Lane) -> None:
+        x, w, bias, residual, y, _ = addresses
+        product, (tile_m, tile_n) = self.product, self.tile
+        rows, filters, box_n = product.rows, product.filters, min(tile_n, 64)
+        maps = (
+            _matrix_map(x, rows, product.x[-1], tile_m, _TILE_K)
+            if product.is_matrix_product
+            else _unfolding_map(x, self.image, tile_m),
+            _matrix_map(w, filters, math.prod(product.w[1:]), tile_n, _TILE_K),
+            _matrix_map(residual if product.has_residual else y, rows, filters, tile_m, box_n),
+            _matrix_map(y, rows, filters, 16, box_n),
+        )
+        self.kernel([*(word for words in maps for word in words), bias if product.has_bias else 0], lane)
+
+
+@lru_cache(maxsize=256)
+def _matrix_map(address: int, rows: int, columns: int, box_rows: int, box_columns: int) -> list[int]:
+    box = (_words32(box_columns, box_rows), _words32(1, 1))
+    sizes = (_words64(columns, rows), _words64(2 * columns))
+    return _encode(driver.cuTensorMapEncodeTiled, (2, address, *sizes, *box), box_columns)
+
+
+@lru_cache(maxsize=64)
+def _unfolding_map(address: int, image: _Image, pixels: int) -> list[int]:
+    window = image.window
+    lower = [-int(pad) for pad in window.pads_before]
+    spans = map(extent, window.kernel, window.dilations)
+    upper = [int(pad - span + 1) for pad, span in zip(window.pads_after, spans, strict=True)]
+    sizes = (_words64(*image.shape[::-1]), _words64(*image.strides))
+    walk = (lower[::-1], upper[::-1], _TILE_K, pixels, _words32(1, *window.strides[::-1], 1))
+    return _encode(driver.cuTensorMapEncodeIm2col, (4, address, *sizes, *walk), _TILE_K)
+
+
+def _encode(encoder: Any, description: Sequence[Any], box_columns: int) -> list[int]:
+    """The sixteen words of a tensor map. What lies outside the tensor reads as zeros, and is not written."""
+    status, encoded = encoder(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        *description,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box_columns}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return list((ctypes.c_int64 * 16).from_address(checked(status, encoded).getPtr()))
+
+
+def _words64(*numbers: int) -> list[Any]:
+    return [driver.cuuint64_t(number) for number in numbers]
+
+
+def _words32(*numbers: int) -> list[Any]:
+    return [driver.cuuint32_t(number) for number in numbers]
