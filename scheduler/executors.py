@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, InvalidStateError
 from threading import Lock
 from typing import Any
 
@@ -51,7 +51,10 @@ class DataflowExecutor(Executor):
         import dask.local
 
         # Dask's global callbacks are not thread-safe; an explicit list keeps them out.
-        return dask.local.get_sync(graph, list(keys), callbacks=[])
+        try:
+            return dask.local.get_sync(graph, list(keys), callbacks=[])
+        except InvalidStateError as error:  # What Dask makes of Ctrl-C just as a task's result is set.
+            raise (error.__context__ or error) from None
 
 
 class ParallelExecutor(Executor):
