@@ -89,4 +89,5 @@ def compile_and_close(path: str, inputs_file: str, rounds: int) -> Iterator[Any]
         for _ in range(count):
             with dfrt.compile(path) as model:
                 model.run(inputs)
+                model.run({name: array[:1] for name, array in inputs.items()})
         yield

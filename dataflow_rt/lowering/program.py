@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from dataflow_rt.collector import postponing_full_collections
 from dataflow_rt.ir.dims import names_in
 from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ir.types import Array, TensorType
@@ -21,6 +23,7 @@ from dataflow_rt.scheduler.tensor_manager import TensorManager
 T = TypeVar("T")
 
 MOST_BINDINGS = 64
+_MANY_OPERATIONS = 2000
 
 
 class Program:
@@ -51,7 +54,7 @@ class Program:
         self._bodies: dict[Graph, Program] = {}
 
     def binding(self, signature: Signature, cut: str, cores: int) -> Binding:
-        return self.cached("binding", (signature, cut, cores), lambda: bind(self, signature, cut, cores))
+        return self.cached("binding", (signature, cut, cores), lambda: self._bind(signature, cut, cores))
 
     def cached(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
         """Keep what was made for a shape, dropping the least recently used of its kind."""
@@ -92,6 +95,12 @@ class Program:
         self._bodies.clear()
         for manager in self.managers.values():
             manager.release()
+
+    def _bind(self, signature: Signature, cut: str, cores: int) -> Binding:
+        # Not for ordinary graphs, since compiling their kernels leaves much that only a full one frees.
+        is_large = len(self.graph.operations) > _MANY_OPERATIONS
+        with postponing_full_collections() if is_large else nullcontext():
+            return bind(self, signature, cut, cores)
 
     def _child(self, graph: Graph, operation: Operation) -> Program:
         name = self.backend_name(operation)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dataflow_rt.cache import cache_root
+from dataflow_rt.collector import postponing_full_collections
 from dataflow_rt.frontends.loading import load, locate
 from dataflow_rt.lowering.artifact import Artifact, store_artifact
 from dataflow_rt.lowering.backend import BUILT_IN, Backend, create_backend
@@ -63,6 +64,7 @@ def compile(
     return model
 
 
+@postponing_full_collections()
 def _artifact(
     source: Any, local: Any, backends: Mapping[str, Backend], options: Options, placement: Placement | None
 ) -> Artifact:

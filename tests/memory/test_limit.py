@@ -179,6 +179,15 @@ def test_every_arena_shrinks_after_a_large_call(arenas):
         assert arenas.held < 1e6
 
 
+def test_the_collector_is_left_as_it_was_found():
+    before = gc.get_threshold()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda seed: dfrt.compile(layers(seed), "numpy").run(rows(2)), range(12)))
+    with pytest.raises(dfrt.ModelError):
+        dfrt.compile(b"not a model")
+    assert gc.get_threshold() == before
+
+
 def test_closing_frees_arenas_maps_and_files_without_a_collection(arenas):
     process = psutil.Process()
     dfrt.compile(layers(101)).close()
