@@ -68,6 +68,9 @@ def _remainder_contents(a: TensorType, b: TensorType, *, fmod: int) -> Array:
 def modulo(xp: Namespace, a: Array, b: Array, *, fmod: int = 0) -> Array:
     if is_integer(a.dtype):
         _check_divisor(a, b)
+    elif not fmod and xp is not np:  # CuPy's remainder loses infinite divisors and the sign of zero.
+        rest = xp.fmod(a, b)
+        return xp.where(rest == 0, xp.copysign(rest, b), xp.where((rest < 0) != (b < 0), rest + b, rest))
     return xp.fmod(a, b) if fmod else xp.remainder(a, b)
 
 
