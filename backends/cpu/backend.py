@@ -11,6 +11,7 @@ from dataflow_rt.backends.cpu.generators.launching import (
     LEAST_SPLIT_SECONDS,
     is_float32,
 )
+from dataflow_rt.backends.cpu.generators.pairing import mark_dense_weights
 from dataflow_rt.backends.cpu.native.function import merge_native_steps
 from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.ir.graph import Graph, Operation
@@ -67,7 +68,7 @@ class CpuBackend(Backend):
         self.team = Team(options.thread_count)
 
     def rewrite(self, graph: Graph) -> Graph:
-        return fuse_elementwise(graph, strided.joins_chain)
+        return mark_dense_weights(fuse_elementwise(graph, strided.joins_chain))
 
     def kernel_generator(self, operation: Operation) -> KernelGenerator | None:
         if operation.type in GENERATORS:

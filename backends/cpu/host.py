@@ -24,6 +24,9 @@ TILE_ROWS = 6
 TILE_VECTORS = 2 if IS_X86 and LANES < 16 else 4
 PANEL = TILE_VECTORS * LANES
 
+# Zen 5 adds on two pipes while it multiplies on two others, which kernels/paired.py makes use of.
+HAS_SEPARATE_ADDERS = CPU_NAME == "znver5" and LANES == 16
+
 # The cache that each core has to itself, as far as blocking relies on it.
 CORE_CACHE_BYTES = 1 << 20
 

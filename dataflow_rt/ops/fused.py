@@ -81,6 +81,7 @@ def fused_conv(
     *,
     conv: Mapping[str, Any],
     activation: Activation | None = None,
+    dense_weights: bool = False,
 ) -> Array:
     """activation(Conv(x, w, bias) + residual), with Conv's attributes in `conv`."""
     return finish(xp, run_operator(xp, "Conv", x, w, bias, **conv), residual, activation)
@@ -111,8 +112,9 @@ def fully_connected(
     residual: Array = None,
     *,
     activation: Activation | None = None,
+    dense_weights: bool = False,
 ) -> Array:
-    """activation(x @ w + bias + residual)."""
+    """activation(x @ w + bias + residual). `dense_weights` tells backends that w has no pattern of zeros."""
     y = run_operator(xp, "MatMul", x, w)
     return finish(xp, y if bias is None else y + bias, residual, activation)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import FLOPS_PER_SECOND, LEAST_SPLIT_SECONDS
-from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, round_up
+from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS, round_up
 
 # Items for each core: enough that one which falls behind can be helped.
 _ITEMS_PER_CORE = 4
@@ -43,22 +43,24 @@ def _largest_share(length: int, shares: int, unit: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def choose_blocking(rows: int, depth: int, columns: int, groups: int, most_rows: int, cores: int) -> Blocking:
+def choose_blocking(
+    rows: int, depth: int, columns: int, groups: int, most_rows: int, cores: int, panel: int, prepares_rows: bool
+) -> Blocking:
     """Rows go in blocks of at most `most_rows`, and more cuts are made only to give the cores equal work.
 
     Each thread reads the whole of the side that is not cut, so it is the larger side that is cut.
     """
-    tiles, panels = math.ceil(rows / TILE_ROWS), math.ceil(columns / PANEL)
+    tiles, panels = math.ceil(rows / TILE_ROWS), math.ceil(columns / panel)
     row_blocks = math.ceil(tiles / max(1, most_rows // TILE_ROWS))
-    worth = int(2 * groups * rows * depth * columns / FLOPS_PER_SECOND / LEAST_SPLIT_SECONDS)
-    wanted = math.ceil(min(_ITEMS_PER_CORE * cores, worth) / groups) if cores > 1 else 1
-    if wanted <= 1:
-        return Blocking(row_blocks, TILE_ROWS, 1, PANEL, True)
+    worth = int(2 * groups * max(rows, 16) * depth * columns / FLOPS_PER_SECOND / LEAST_SPLIT_SECONDS)
+    # Where each item prepares its rows again, there are no spare ones for a thread that falls behind.
+    wanted = math.ceil(min(cores * (1 if prepares_rows else _ITEMS_PER_CORE), worth) / groups)
+    if wanted <= 1 or cores == 1:
+        return Blocking(row_blocks, TILE_ROWS, 1, panel, True)
     if columns > rows and panels >= cores:
-        column_blocks = panels
-        if panels % cores:
-            row_blocks = max(row_blocks, min(tiles, math.ceil(wanted / panels)))
-        return Blocking(row_blocks, TILE_ROWS, column_blocks, PANEL, False)
+        column_blocks = min(panels, wanted) if prepares_rows else panels
+        if column_blocks % cores:
+            row_blocks = max(row_blocks, min(tiles, math.ceil(wanted / column_blocks)))
+        return Blocking(row_blocks, TILE_ROWS, column_blocks, panel, False)
     row_blocks = min(tiles, round_up(row_blocks, cores))
-    column_blocks = min(panels, math.ceil(wanted / row_blocks))
-    return Blocking(row_blocks, TILE_ROWS, column_blocks, PANEL, True)
+    return Blocking(row_blocks, TILE_ROWS, min(panels, math.ceil(wanted / row_blocks)), panel, True)

@@ -18,11 +18,10 @@ from dataflow_rt.backends.cpu.generators.launching import (
 )
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors, launch_product
 from dataflow_rt.backends.cpu.generators.pooling import launch_per_channel
-from dataflow_rt.backends.cpu.generators.weights import pack_constant, pack_now
+from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
 from dataflow_rt.backends.cpu.generators.windows import window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.native.loader import load_kernel
-from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor
@@ -74,7 +73,7 @@ def _direct(site: Site, window: Window, groups: int, depth: int, filters: int) -
     )
 
 
-def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, int]) -> Packing | Tensor:
+def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, int]) -> Weights:
     groups, depth, columns = shape
     value = site.operand(1).type.value
     if value is None:

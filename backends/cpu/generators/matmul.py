@@ -17,12 +17,11 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_count,
     row_stride,
 )
-from dataflow_rt.backends.cpu.generators.weights import pack_constant, pack_now
+from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, round_up
 from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, LINE_TAPS, MOST_DEPTH
 from dataflow_rt.backends.cpu.native.loader import load_kernel
-from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.scheduler.tensors import Tensor, contiguous_strides
 
@@ -41,7 +40,7 @@ def epilogue_tensors(
 def launch_product(
     site: Site,
     x: Tensor,
-    weights: Packing | Tensor,
+    weights: Weights,
     y: Tensor,
     *,
     shape: tuple[int, int, int],
@@ -57,22 +56,24 @@ def launch_product(
     most_rows = min(_MOST_BLOCK_ROWS, CORE_CACHE_BYTES // 2 // (4 * min(depth * min(taps, 2), MOST_DEPTH)))
     if taps > 1 and taps * depth * columns < 1 << 16:  # With few weights, the table is what must stay near.
         most_rows = 48
-    blocking = choose_blocking(rows, taps * depth, columns, len(groups), most_rows, site.cores)
+    blocking = choose_blocking(rows, taps * depth, columns, len(groups), most_rows, site.cores, weights.panel, weights.is_paired)
+    work_floats = weights.work_floats(blocking.most_rows(rows))
     launch(
         site,
-        load_kernel("products.product"),
+        load_kernel("products.product", int(weights.is_paired)),
         len(groups) * blocking.items,
         y,
         flops=2 * len(groups) * max(rows, 16) * taps * depth * columns,  # Few rows wait for their weights.
-        scratch_bytes=4 * round_up(depth, LANES) + POINTER_BYTES * taps * blocking.most_rows(rows),
+        scratch_bytes=4 * (work_floats + round_up(depth, LANES)) + POINTER_BYTES * taps * blocking.most_rows(rows),
         blocking=blocking.table(),
+        work_floats=work_floats,
         groups=np.ascontiguousarray(groups, np.int64),
         x=x,
         x_stride=strides[0],
         window=window,
         rows=rows,
         depth=depth,
-        weights=weights,
+        weights=weights.packed,
         columns=columns,
         bias=bias,
         residual=residual,
@@ -83,7 +84,7 @@ def launch_product(
     )
 
 
-def _right_side(site: Site) -> Packing | Tensor:
+def _right_side(site: Site) -> Weights:
     """Packed matrices, from an operand of shape [..., depth, columns]."""
     value = site.operand(1).type.value
     if value is None:

@@ -4,15 +4,33 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from dataflow_rt.backends.cpu.generators import pairing
 from dataflow_rt.backends.cpu.generators.launching import launch, offsets_of
-from dataflow_rt.backends.cpu.host import LANES, PANEL, round_up
+from dataflow_rt.backends.cpu.host import HAS_SEPARATE_ADDERS, LANES, PANEL, round_up
+from dataflow_rt.backends.cpu.native.layout import PAIRED_PANEL, PAIRED_PITCH
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.scheduler.tensors import Tensor
+
+
+class Weights(NamedTuple):
+    """Packed matrices, and which of the two products they are packed for."""
+
+    packed: Packing | Tensor
+    is_paired: bool = False
+
+    @property
+    def panel(self) -> int:
+        return PAIRED_PANEL if self.is_paired else PANEL
+
+    def work_floats(self, rows: int) -> int:
+        """The scratch that the product needs for itself."""
+        return rows * PAIRED_PITCH if self.is_paired else 0
 
 
 def pack_constant(
@@ -21,30 +39,31 @@ def pack_constant(
     variant: str,
     shape: tuple[int, int, int],
     as_matrices: Callable[[np.ndarray], np.ndarray],
-) -> Packing:
+) -> Weights:
     """`as_matrices` rearranges the source into `shape`: (matrices, depth, columns)."""
     count, depth, columns = shape
+    is_paired = HAS_SEPARATE_ADDERS and site.attributes.get("dense_weights", False)
+    is_paired &= depth >= pairing.LEAST_DEPTH and columns >= pairing.LEAST_COLUMNS
+    size = pairing.paired_size(depth, columns) if is_paired else depth * round_up(columns, LANES)
 
     def pack(array: np.ndarray) -> np.ndarray:
         matrices = np.require(as_matrices(array).reshape(shape), np.float32, "A")
-        packed = np.empty((count, depth * round_up(columns, LANES)), np.float32)
-        native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load_kernel("gemm.pack").address)
+        packed = np.empty((count, size), np.float32)
         for matrix, target in zip(matrices, packed, strict=True):
-            native(
-                target.ctypes.data,
-                matrix.ctypes.data,
-                depth,
-                matrix.strides[0] // 4,
-                columns,
-                matrix.strides[1] // 4,
-            )
+            (pairing.pack_paired if is_paired else _pack_plain)(matrix, target)
         return packed
 
-    nbytes = 4 * count * depth * round_up(columns, LANES)
-    return site.packed(source, f"{variant} {shape} in panels of {PANEL} by {LANES}", nbytes, pack)
+    variant = f"{variant} {shape} {'paired' if is_paired else 'plain'} in panels of {PANEL} by {LANES}"
+    return Weights(site.packed(source, variant, 4 * count * size, pack), is_paired)
 
 
-def pack_now(site: Site, matrices: Tensor) -> Tensor:
+def _pack_plain(matrix: np.ndarray, target: np.ndarray) -> None:
+    pack = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load_kernel("gemm.pack").address)
+    (depth, columns), (depth_bytes, column_bytes) = matrix.shape, matrix.strides
+    pack(target.ctypes.data, matrix.ctypes.data, depth, depth_bytes // 4, columns, column_bytes // 4)
+
+
+def pack_now(site: Site, matrices: Tensor) -> Weights:
     """Pack [..., depth, columns] into an extra tensor."""
     *leading, depth, columns = matrices.shape
     offsets = offsets_of(leading, matrices.strides)
@@ -63,4 +82,4 @@ def pack_now(site: Site, matrices: Tensor) -> Tensor:
         columns=columns,
         column_stride=matrices.strides[-1],
     )
-    return packed
+    return Weights(packed)

@@ -12,7 +12,7 @@ from dataflow_rt.backends.cpu.generators.launching import channels_last, has_adj
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.weights import pack_constant
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
-from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, PANEL, TILE_ROWS, round_up
+from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, TILE_ROWS, round_up
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.windows import Window
@@ -45,19 +45,19 @@ def _transform_filters(weights: np.ndarray) -> np.ndarray:
         return both @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
 
 
-def _blocking(tiles: int, depth: int, filters: int, cores: int) -> Blocking:
+def _blocking(tiles: int, depth: int, filters: int, cores: int, panel: int) -> Blocking:
     """A block's transformed tiles stay in cache where they can; where not, it is long, to share its weights."""
     fitting = CORE_CACHE_BYTES // 2 // (4 * 36 * (depth + filters))
     most_tiles = fitting if fitting >= 2 * TILE_ROWS else 10 * TILE_ROWS
     most_tiles = max(most_tiles, 4 * TILE_ROWS)
     row_blocks = math.ceil(tiles / most_tiles)
     if cores == 1:
-        return Blocking(row_blocks, 2, 1, PANEL, True)
+        return Blocking(row_blocks, 2, 1, panel, True)
     if tiles >= cores * 4 * TILE_ROWS:
-        return Blocking(round_up(row_blocks, cores), 2, 1, PANEL, True)
-    column_blocks = min(math.ceil(filters / PANEL), cores)
+        return Blocking(round_up(row_blocks, cores), 2, 1, panel, True)
+    column_blocks = min(math.ceil(filters / panel), cores)
     row_blocks = min(math.ceil(tiles / 2), max(row_blocks, cores // column_blocks))
-    return Blocking(row_blocks, 2, column_blocks, PANEL, False)
+    return Blocking(row_blocks, 2, column_blocks, panel, False)
 
 
 def convolve(site: Site, window: Window, weights: np.ndarray) -> None:
@@ -69,25 +69,27 @@ def convolve(site: Site, window: Window, weights: np.ndarray) -> None:
     inputs = Window((6, 6), (4, 4), (1, 1), window.pads_before, window.pads_after, counts)
     outputs = Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
     tiles = x.shape[0] * math.prod(counts)
-    blocking = _blocking(tiles, depth, filters, site.cores)
+    packed = pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters)
+    blocking = _blocking(tiles, depth, filters, site.cores, packed.panel)
     most_tiles, most_columns = blocking.most_rows(tiles), blocking.most_columns(filters)
     planes = 36 * (most_tiles * (round_up(depth, LANES) + most_columns) + 3 * LANES)
     rows = round_up(max(depth, filters), LANES) + most_columns
     launch(
         site,
-        load_kernel("winograd.convolve"),
+        load_kernel("winograd.convolve", int(packed.is_paired)),
         blocking.items,
         y,
         flops=2 * 36 * tiles * depth * filters,
-        scratch_bytes=4 * (planes + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
+        scratch_bytes=4 * (packed.work_floats(most_tiles) + planes + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
         blocking=blocking.table(),
+        work_floats=packed.work_floats(most_tiles),
         most_tiles=most_tiles,
         most_columns=most_columns,
         x=x,
         window=window_table(inputs, x),
         tiles=tiles,
         depth=depth,
-        weights=pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters),
+        weights=packed.packed,
         columns=filters,
         bias=bias,
         residual=residual,

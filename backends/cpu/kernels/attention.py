@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from dataflow_rt.backends.cpu.kernels.gemm import multiply_plain, pack, padded, point_at_rows
-from dataflow_rt.backends.cpu.kernels.products import locate_block, moved
+from dataflow_rt.backends.cpu.kernels.gemm import bare, moved, multiply, pack, padded, point_at_rows
+from dataflow_rt.backends.cpu.kernels.products import locate_block
 from dataflow_rt.backends.cpu.kernels.rows import exponentiate, scale_row
 from dataflow_rt.backends.cpu.kernels.windows import fill_row
 from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, kernel
@@ -56,7 +56,8 @@ def attend(
             pack(packed_keys, keys + offsets[1], depth, key_depth_stride, positions, key_stride)
             pack(packed_values, v + offsets[2], positions, v_stride, width, v_column_stride)
         point_at_rows(table, q + (offsets[0] + query * q_stride), q_stride, count)
-        multiply_plain(table, 0, count, depth, packed_keys, positions, scores, pitch, packed_values)
+        right = (packed_keys, positions, 0, positions)
+        multiply(table, 0, 0, count, 1, depth, *right, *bare(scores, pitch), packed_values, scratch)
         for row in range(count):
             weights, addend = scores + row * pitch, moved(mask, offsets[3] + (query + row) * mask_stride)
             factors[row] = 1 / first_lane(exponentiate(weights, weights, positions, scale, addend))
@@ -65,6 +66,7 @@ def attend(
                 factors[row] = 1
         target = y + (offsets[4] + query * y_stride)
         point_at_rows(table, scores, pitch, count)
-        multiply_plain(table, 0, count, positions, packed_values, width, target, y_stride, packed_keys)
+        right = (packed_values, width, 0, width)
+        multiply(table, 0, 0, count, 1, positions, *right, *bare(target, y_stride), packed_keys, scratch)
         for row in range(count):
             scale_row(target + row * y_stride, width, splat(factors[row]))

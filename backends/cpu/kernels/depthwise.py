@@ -7,8 +7,7 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import padded
-from dataflow_rt.backends.cpu.kernels.products import moved
+from dataflow_rt.backends.cpu.kernels.gemm import moved, padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
 from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given

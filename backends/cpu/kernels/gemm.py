@@ -32,18 +32,44 @@ _LINE_BYTES = 64
 
 
 @inline
+def moved(pointer: Floats, count: int) -> Floats:
+    """An optional argument stays absent."""
+    return pointer + count if is_given(pointer) else pointer
+
+
+@inline
+def prefetch_step(rows: int, panel: int) -> int:
+    """Bytes for each line of weights used, so that a panel's tiles between them fetch all of the next."""
+    return min(_LINE_BYTES, 4 * panel // max(1, rows // TILE_ROWS) + 1)
+
+
+@inline
+def addends_of(is_first: bool, column: int, bias: Floats, residual: Floats, residual_stride: int, y: Floats, y_stride: int) -> Any:
+    """What a block's sums are added to: the bias and residual, or what the blocks before it left in y."""
+    if is_first:
+        return moved(bias, column), moved(residual, column), residual_stride
+    return as_floats(0), y + column, y_stride
+
+
+@inline
+def finish_tile(sums: Tile, row: int, addends: Any, result: Any) -> None:
+    bias, others, stride = addends
+    y, y_stride, columns, low, high = result
+    if is_given(bias):
+        sums = add_rows(sums, bias, 0, columns)
+    if is_given(others):
+        sums = add_rows(sums, others + row * stride, stride, columns)
+    store_rows(clamp_tile(sums, low, high), y + row * y_stride, y_stride, columns)
+
+
+@inline
 def _sweep(zero: Tile, row: int, block: Any) -> int:
     """Multiply by one block of weights as many tiles as fit from `row` on, and say where they end."""
     left, weights, ahead, ahead_step, addends, result = block
     table, pitch, shift, rows, taps, depth = left
-    first, first_stride, second, second_stride = addends
-    y, y_stride, columns, low, high = result
     ahead += row // TILE_ROWS * taps * depth * ahead_step
     while row + tile_rows(zero) <= rows:
-        sums = zero
-        if is_given(first):
-            sums = add_rows(sums, first + row * first_stride, first_stride, columns)
-        w = weights
+        sums, w = zero, weights
         for tap in range(taps):
             pointers = row_pointers(zero, table + (tap * pitch + row), shift)
             for index in range(depth):
@@ -51,9 +77,7 @@ def _sweep(zero: Tile, row: int, block: Any) -> int:
                 w += row_length(zero)
                 prefetch(ahead)
                 ahead += ahead_step
-        if is_given(second):
-            sums = add_rows(sums, second + row * second_stride, second_stride, columns)
-        store_rows(clamp_tile(sums, low, high), y + row * y_stride, y_stride, columns)
+        finish_tile(sums, row, addends, result)
         row += tile_rows(zero)
     return row
 
@@ -84,6 +108,16 @@ def padded(columns: int) -> int:
     return (columns + LANES - 1) // LANES * LANES
 
 
+@inline
+def matrix_size(depth: int, columns: int) -> int:
+    return depth * padded(columns)
+
+
+@inline
+def first_block(weights: Floats, depth: int, column: int) -> Floats:
+    return weights + column * depth
+
+
 @routine
 def multiply(
     table: Rows,
@@ -93,6 +127,8 @@ def multiply(
     taps: int,
     depth: int,
     weights: Floats,
+    all_columns: int,
+    first_column: int,
     columns: int,
     bias: Floats,
     residual: Floats,
@@ -103,17 +139,18 @@ def multiply(
     alpha: float,
     beta: float,
     following: Floats,
+    work: Floats,
 ) -> None:
-    """y[r] = activation(bias + residual[r] + sum of table[t * pitch + r][shift + k] * weights[t * depth + k]).
+    """y[r] = activation(bias + residual[r] + the sum of x[t, r, k] * weights[t * depth + k]).
 
-    Each block of weights is fetched while the one before it is used, and `following` during the last.
+    x[t, r, k] is table[t * pitch + r][shift + k]. Only `columns` of the weights are used, from
+    `first_column` on. Each block of weights is fetched while the one before it is used, and `following` during the last.
     """
-    none = as_floats(0)
+    weights = first_block(weights, taps * depth, first_column)
     taps_at_once = max(1, MOST_DEPTH // depth)
     pieces = (depth + MOST_DEPTH - 1) // MOST_DEPTH
     depth_at_once = (depth + pieces - 1) // pieces
-    # Spread the fetches over all the tiles, a line at a time at most.
-    ahead_step = min(_LINE_BYTES, 4 * PANEL // max(1, rows // TILE_ROWS) + 1)
+    ahead_step = prefetch_step(rows, PANEL)
     for tap_block in range((taps + taps_at_once - 1) // taps_at_once):
         for piece in range((depth + depth_at_once - 1) // depth_at_once):
             tap, start = tap_block * taps_at_once, piece * depth_at_once
@@ -129,16 +166,7 @@ def multiply(
                     ahead = weights + ((column + PANEL) * taps * depth + done * PANEL)
                 else:
                     ahead = following if is_last else weights + (done + tap_count * length) * PANEL
-                if done:
-                    addends = (y + column, y_stride, none, residual_stride)
-                else:
-                    bias_part = bias + column if is_given(bias) else none
-                    addends = (
-                        bias_part,
-                        done,
-                        residual + column if is_given(residual) else none,
-                        residual_stride,
-                    )
+                addends = addends_of(done == 0, column, bias, residual, residual_stride, y, y_stride)
                 result = (y + column, y_stride, width, low, high)
                 _sweep_panel(width, (left, block, as_bytes(ahead), ahead_step, addends, result))
                 if is_last:
@@ -146,38 +174,9 @@ def multiply(
 
 
 @inline
-def multiply_plain(
-    table: Rows,
-    shift: int,
-    rows: int,
-    depth: int,
-    weights: Floats,
-    columns: int,
-    y: Floats,
-    y_stride: int,
-    following: Floats,
-) -> None:
-    """A product of one tap, with no epilogue."""
-    none, infinity = as_floats(0), math.inf
-    multiply(
-        table,
-        0,
-        shift,
-        rows,
-        1,
-        depth,
-        weights,
-        columns,
-        none,
-        none,
-        0,
-        y,
-        y_stride,
-        Code.CLAMP.value,
-        -infinity,
-        infinity,
-        following,
-    )
+def bare(y: Floats, y_stride: int) -> Any:
+    """The arguments of `multiply` from the bias to the activation, for a product with no epilogue."""
+    return as_floats(0), as_floats(0), 0, y, y_stride, Code.CLAMP.value, -math.inf, math.inf
 
 
 @inline

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import multiply_plain, padded, point_at_rows
-from dataflow_rt.backends.cpu.kernels.products import locate_block, moved
+from dataflow_rt.backends.cpu.kernels.gemm import bare, moved, padded, point_at_rows
+from dataflow_rt.backends.cpu.kernels.products import locate_block, multiplier
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
 from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, Rows, inline, kernel
 from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
@@ -94,73 +94,78 @@ def _transform_output(
             store_some(outputs[position] + channel, clamp(value, low, high), count)
 
 
-@kernel
-def convolve(
-    first: int,
-    last: int,
-    scratch: Floats,
-    blocking: Ints,
-    most_tiles: int,
-    most_columns: int,
-    x: Floats,
-    window: Ints,
-    tiles: int,
-    depth: int,
-    weights: Floats,
-    columns: int,
-    bias: Floats,
-    residual: Floats,
-    residual_window: Ints,
-    y: Floats,
-    y_window: Ints,
-    code: int,
-    alpha: float,
-    beta: float,
-) -> None:
-    """Weights are 36 packed matrices. Outputs past the image's edge go to a row of scratch."""
-    # The odd vector keeps the 36 planes out of each other's cache sets.
-    v_plane, m_plane = most_tiles * padded(depth) + LANES, most_tiles * most_columns + LANES
-    v = scratch
-    m = v + 36 * v_plane
-    work = m + 36 * m_plane
-    zeros = work + 36 * LANES
-    spare = zeros + padded(max(depth, columns))
-    pixels = as_rows(spare + most_columns)
-    v_rows = pixels + 36 * most_tiles
-    outputs = v_rows + most_tiles
-    residuals = outputs + 16 * most_tiles if is_given(residual) else as_rows(0)
-    fill_row(zeros, max(depth, columns), 0.0)
-    point_at_rows(v_rows, v, padded(depth), most_tiles)
-    low, high = clamp_bounds(code, alpha, beta)
-    matrix = depth * padded(columns)
-    transformed = -1
-    for item in range(first, last):
-        _, tile, count, column, width = locate_block(item, tiles, columns, blocking)
-        if transformed != tile:
-            transformed = tile
-            point_at_taps(pixels, count, x, window, tile, count, zeros)
+def convolve(is_paired: int) -> Any:
+    multiply, matrix_size, first_block = multiplier(is_paired)
+
+    @kernel
+    def convolve_tiles(
+        first: int,
+        last: int,
+        scratch: Floats,
+        blocking: Ints,
+        work_floats: int,
+        most_tiles: int,
+        most_columns: int,
+        x: Floats,
+        window: Ints,
+        tiles: int,
+        depth: int,
+        weights: Floats,
+        columns: int,
+        bias: Floats,
+        residual: Floats,
+        residual_window: Ints,
+        y: Floats,
+        y_window: Ints,
+        code: int,
+        alpha: float,
+        beta: float,
+    ) -> None:
+        """Weights are 36 packed matrices. Outputs past the image's edge go to a row of scratch."""
+        # The odd vector keeps the 36 planes out of each other's cache sets.
+        v_plane, m_plane = most_tiles * padded(depth) + LANES, most_tiles * most_columns + LANES
+        v = scratch + work_floats
+        m = v + 36 * v_plane
+        work = m + 36 * m_plane
+        zeros = work + 36 * LANES
+        spare = zeros + padded(max(depth, columns))
+        pixels = as_rows(spare + most_columns)
+        v_rows = pixels + 36 * most_tiles
+        outputs = v_rows + most_tiles
+        residuals = outputs + 16 * most_tiles if is_given(residual) else as_rows(0)
+        fill_row(zeros, max(depth, columns), 0.0)
+        point_at_rows(v_rows, v, padded(depth), most_tiles)
+        low, high = clamp_bounds(code, alpha, beta)
+        size = matrix_size(depth, columns)
+        transformed = -1
+        for item in range(first, last):
+            _, tile, count, column, width = locate_block(item, tiles, columns, blocking)
+            if transformed != tile:
+                transformed = tile
+                point_at_taps(pixels, count, x, window, tile, count, zeros)
+                for index in range(count):
+                    for channel in range(0, depth, LANES):
+                        target = v + (index * padded(depth) + channel)
+                        _transform_input(pixels + index, count, channel, depth - channel, target, v_plane, work)
+            for plane in range(36):
+                u = weights + plane * size
+                following = first_block(u + size if plane < 35 else weights, depth, column)
+                left, right = (v_rows, 0, plane * v_plane, count, 1, depth), (u, columns, column, width)
+                multiply(*left, *right, *bare(m + plane * m_plane, most_columns), following, scratch)
+            point_at_taps(outputs, count, y + column, y_window, tile, count, spare)
+            if is_given(residual):
+                point_at_taps(residuals, count, residual + column, residual_window, tile, count, zeros)
             for index in range(count):
-                for channel in range(0, depth, LANES):
-                    target = v + (index * padded(depth) + channel)
-                    _transform_input(pixels + index, count, channel, depth - channel, target, v_plane, work)
-        for plane in range(36):
-            u = weights + (plane * matrix + column * depth)
-            following = u + matrix if plane < 35 else weights
-            multiply_plain(
-                v_rows, plane * v_plane, count, depth, u, width, m + plane * m_plane, most_columns, following
-            )
-        point_at_taps(outputs, count, y + column, y_window, tile, count, spare)
-        if is_given(residual):
-            point_at_taps(residuals, count, residual + column, residual_window, tile, count, zeros)
-        for index in range(count):
-            targets = (outputs + index, moved(residuals, index), count)
-            for channel in range(0, width, LANES):
-                addend = (
-                    load_some(bias + (column + channel), width - channel) if is_given(bias) else splat(0.0)
-                )
-                source = m + (index * most_columns + channel)
-                _transform_output(
-                    source, m_plane, work, targets, channel, width - channel, (addend, low, high)
-                )
-            for position in range(16):
-                activate(code, alpha, beta, 1, width, outputs[position * count + index], 0)
+                targets = (outputs + index, moved(residuals, index), count)
+                for channel in range(0, width, LANES):
+                    addend = (
+                        load_some(bias + (column + channel), width - channel) if is_given(bias) else splat(0.0)
+                    )
+                    source = m + (index * most_columns + channel)
+                    _transform_output(
+                        source, m_plane, work, targets, channel, width - channel, (addend, low, high)
+                    )
+                for position in range(16):
+                    activate(code, alpha, beta, 1, width, outputs[position * count + index], 0)
+
+    return convolve_tiles

@@ -115,7 +115,9 @@ def _emit(entry: Any, symbol: str) -> tuple[list[str], bytes]:
             value.name = symbol
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
-    builder = llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=1))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    builder = llvm.create_pass_builder(target_machine(), tuning)
     builder.getModulePassManager().run(module, builder)
     undefined = [function.name for function in module.functions if function.is_declaration]
     if python := [name for name in undefined if name.startswith(("Py", "numba", "NRT"))]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from dataflow_rt.backends.cpu.host import LANES
+
 # A script has a record for each launch: a header, then a (base, value) pair for each argument. The
 # argument is its value plus the address of that base, which is a tensor of the call, or 0 for base 0.
 KERNEL, ITEMS, SCRATCH_STRIDE, ARGUMENT_COUNT, HEADER = range(5)
@@ -19,6 +21,17 @@ PADDING = -(1 << 61)
 
 # Longer sums are cut, so that the blocks of both sides of a product stay in the core's own cache.
 MOST_DEPTH = 640
+
+# The paired product's panels, its longest block, and the room for one prepared row of a block.
+PAIRED_PANEL = 3 * LANES
+_MOST_PAIRED_DEPTH = 576
+PAIRED_PITCH = _MOST_PAIRED_DEPTH + 3 * LANES
+
+
+def paired_blocks(depth: int) -> tuple[int, int]:
+    """How many equal blocks the paired product cuts a sum into, and a third of one."""
+    blocks = (depth + _MOST_PAIRED_DEPTH - 1) // _MOST_PAIRED_DEPTH
+    return blocks, (depth + 3 * blocks - 1) // (3 * blocks)
 
 
 class Code(IntEnum):

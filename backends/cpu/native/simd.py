@@ -185,6 +185,15 @@ def low_bits_as_exponent(_: Any, x: Any) -> Any:
     return emitting(vector(vector), emit)
 
 
+@intrinsic
+def power_of_two_below(_: Any, x: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        exponent = builder.and_(builder.bitcast(x, INT_VECTOR), INT_VECTOR([0xFF << 23] * LANES))
+        return builder.bitcast(exponent, VECTOR)
+
+    return emitting(vector(vector), emit)
+
+
 def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, INT_VECTOR(lanes))
 

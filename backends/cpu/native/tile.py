@@ -108,39 +108,82 @@ def clamp_tile(_: Any, tile: Any, low: Any, high: Any) -> Any:
     return emitting(tile(tile, vector, vector), emit)
 
 
-@intrinsic
-def row_pointers(_: Any, tile: Any, table: Any, shift: Any) -> Any:
-    """One pointer from a table for each row of the tile, moved by `shift` elements."""
+def _pointer_for_each_row(tile: Any, source: Any, pointer: Callable[..., Any]) -> Any:
     pointers = types.UniTuple(TYPES["Floats"], tile.rows)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        _, table, shift = arguments
-        rows = [
-            builder.gep(builder.load(builder.gep(table, [I64(row)])), [shift]) for row in range(tile.rows)
-        ]
+        rows = [pointer(builder, I64(row), *arguments[1:]) for row in range(tile.rows)]
         return context.make_tuple(builder, pointers, rows)
 
-    return pointers(tile, table, types.int64), generate
+    return pointers(tile, source, types.int64), generate
 
 
 @intrinsic
-def add_outer_product(_: Any, tile: Any, rows: Any, index: Any, weights: Any) -> Any:
-    """tile[r, :] += rows[r][index] * weights[:]"""
+def row_pointers(_: Any, tile: Any, table: Any, shift: Any) -> Any:
+    """One pointer from a table for each row of the tile, moved by `shift` elements."""
+    return _pointer_for_each_row(tile, table, lambda b, row, table, n: b.gep(b.load(b.gep(table, [row])), [n]))
 
-    def emit(builder: Any, acc: Any, rows: Any, index: Any, weights: Any) -> Any:
-        right = [
-            emit_load(builder, _at(builder, weights, I64(0), 0, column)) for column in range(tile.vectors)
-        ]
 
-        @cache
-        def left(row: int) -> Any:
-            return emit_splat(builder, builder.load(builder.gep(builder.extract_value(rows, row), [index])))
+@intrinsic
+def rows_at(_: Any, tile: Any, first: Any, stride: Any) -> Any:
+    return _pointer_for_each_row(tile, first, lambda b, row, first, stride: b.gep(first, [b.mul(row, stride)]))
 
-        return tile.build(
-            builder, lambda r, c: emit_fma(builder, left(r), right[c], tile.get(builder, acc, r, c))
+
+def _sides(builder: Any, tile: Any, rows: Any, index: Any, weights: Any, line: int = 0) -> tuple[Any, Any]:
+    """rows[r][index] in every lane, as a function of r, and the vectors of one line of weights."""
+
+    @cache
+    def left(row: int) -> Any:
+        return emit_splat(builder, builder.load(builder.gep(builder.extract_value(rows, row), [index])))
+
+    stride = I64(tile.vectors * LANES)
+    return left, [emit_load(builder, _at(builder, weights, stride, line, v)) for v in range(tile.vectors)]
+
+
+def _outer(combine: Callable[..., Any]) -> Any:
+    """An intrinsic that combines tile[r, :] with rows[r][index] and weights[:]."""
+
+    @intrinsic
+    def apply(_: Any, tile: Any, rows: Any, index: Any, weights: Any) -> Any:
+        def emit(builder: Any, acc: Any, *operands: Any) -> Any:
+            x, w = _sides(builder, tile, *operands)
+            return tile.build(builder, lambda r, c: combine(builder, tile.get(builder, acc, r, c), x(r), w[c]))
+
+        return emitting(tile(tile, rows, types.int64, weights), emit)
+
+    return apply
+
+
+add_outer_product = _outer(lambda builder, acc, x, w: emit_fma(builder, x, w, acc))
+outer_sum = _outer(lambda builder, _, x, w: builder.fadd(x, w))
+scale_tile = _outer(lambda builder, acc, x, w: builder.fmul(builder.fmul(acc, w), x))
+
+
+# The loop needs all 32 registers, and spills if LLVM is free to order it or to choose the forms of FMA.
+_PAIRED_STEP = (
+    "vaddps $4, $5, $1; vaddps $6, $7, $2; vfmadd231ps $8, $9, $0; vfmadd231ps $1, $2, $0",
+    "=&v,=&v,=&v,0,v,v,v,v,v,v",
+)
+
+
+@intrinsic
+def add_paired_products(_: Any, tile: Any, rows: Any, index: Any, third: Any, weights: Any) -> Any:
+    """tile[r, :] += (x0 + w1) * (x1 + w0) + x2 * w2, where xi is rows[r][index + i * third]."""
+
+    def emit(builder: Any, acc: Any, rows: Any, index: Any, third: Any, weights: Any) -> Any:
+        (x0, w0), (x1, w1), (x2, w2) = (
+            _sides(builder, tile, rows, builder.add(index, builder.mul(third, I64(part))), weights, part)
+            for part in range(3)
         )
 
-    return emitting(tile(tile, rows, types.int64, weights), emit)
+        def element(r: int, c: int) -> Any:
+            operands = [tile.get(builder, acc, r, c), x0(r), w1[c], x1(r), w0[c], x2(r), w2[c]]
+            step = ir.FunctionType(ir.LiteralStructType([VECTOR] * 3), [VECTOR] * 7)
+            return builder.extract_value(builder.asm(step, *_PAIRED_STEP, operands, side_effect=True), 0)
+
+        return tile.build(builder, element)
+
+    return emitting(tile(tile, rows, types.int64, types.int64, weights), emit)
 
 
 @intrinsic
