@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import FLOPS_PER_SECOND, LEAST_SPLIT_SECONDS
-from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS, round_up
+from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, round_up
 
 # Items for each core: enough that one which falls behind can be helped.
 _ITEMS_PER_CORE = 4
@@ -44,7 +44,14 @@ def _largest_share(length: int, shares: int, unit: int) -> int:
 
 @lru_cache(maxsize=256)
 def choose_blocking(
-    rows: int, depth: int, columns: int, groups: int, most_rows: int, cores: int, panel: int, prepares_rows: bool
+    rows: int,
+    depth: int,
+    columns: int,
+    groups: int,
+    most_rows: int,
+    cores: int,
+    panel: int = PANEL,
+    prepares_rows: bool = False,
 ) -> Blocking:
     """Rows go in blocks of at most `most_rows`, and more cuts are made only to give the cores equal work.
 

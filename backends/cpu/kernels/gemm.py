@@ -8,6 +8,7 @@ columns, each [taps * depth, PANEL]; the last is only as many vectors wide as it
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
@@ -44,7 +45,15 @@ def prefetch_step(rows: int, panel: int) -> int:
 
 
 @inline
-def addends_of(is_first: bool, column: int, bias: Floats, residual: Floats, residual_stride: int, y: Floats, y_stride: int) -> Any:
+def addends_of(
+    is_first: bool,
+    column: int,
+    bias: Floats,
+    residual: Floats,
+    residual_stride: int,
+    y: Floats,
+    y_stride: int,
+) -> Any:
     """What a block's sums are added to: the bias and residual, or what the blocks before it left in y."""
     if is_first:
         return moved(bias, column), moved(residual, column), residual_stride
@@ -82,25 +91,32 @@ def _sweep(zero: Tile, row: int, block: Any) -> int:
     return row
 
 
-def _panel_sweeper(vectors: int) -> Any:
-    """Multiplies by a block of weights up to `vectors` wide, with the tallest tiles that fit."""
-    tall, medium, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 4, 2, 1))
+def by_width(sweeper: Callable[[int], Any], most_vectors: int) -> Any:
+    """A function of a panel's columns and a block, which calls the sweeper for that many vectors."""
+    sweepers = [sweeper(vectors + 1) for vectors in range(most_vectors)]
+    one, two, three, four = (sweepers + sweepers[-1:] * 3)[:4]
 
     @inline
-    def sweep_rows(block: Any) -> None:
-        _sweep(single(), _sweep(short(), _sweep(medium(), _sweep(tall(), 0, block), block), block), block)
+    def sweep_panel(columns: int, block: Any) -> None:
+        if most_vectors > 3 and columns > 3 * LANES:
+            four(block)
+        elif most_vectors > 2 and columns > 2 * LANES:
+            three(block)
+        elif columns > LANES:
+            two(block)
+        else:
+            one(block)
 
-    if vectors == 1:
-        return inline(lambda columns, block: sweep_rows(block))
-    narrower = _panel_sweeper(vectors - 1)
-    return inline(
-        lambda columns, block: (
-            sweep_rows(block) if columns > (vectors - 1) * LANES else narrower(columns, block)
-        )
-    )
+    return sweep_panel
 
 
-_sweep_panel = _panel_sweeper(TILE_VECTORS)
+def _sweeper(vectors: int) -> Any:
+    """Takes the tallest tiles that fit."""
+    tall, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 2, 1))
+    return inline(lambda block: _sweep(single(), _sweep(short(), _sweep(tall(), 0, block), block), block))
+
+
+_sweep_panel = by_width(_sweeper, TILE_VECTORS)
 
 
 @inline

@@ -18,7 +18,7 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import addends_of, finish_tile, padded, prefetch_step
+from dataflow_rt.backends.cpu.kernels.gemm import addends_of, by_width, finish_tile, padded, prefetch_step
 from dataflow_rt.backends.cpu.native.compiler import Floats, Rows, inline, routine
 from dataflow_rt.backends.cpu.native.layout import PAIRED_PANEL, PAIRED_PITCH, Code, paired_blocks
 from dataflow_rt.backends.cpu.native.pointers import as_bytes, prefetch
@@ -80,7 +80,10 @@ def _prepare_rows(work: Floats, left: Any, balance: Floats, start: int, third: i
             size = power_of_two_below(sqrt(splat(x[_FACTOR]) * (2 / splat(length))))
             scale, products = 1.0 / size, splat(0.0)
             for index in range(0, third, LANES):
-                pair = keep_some(load(x + index), third - index, 0.0), load_some(x + (third + index), third - index)
+                pair = (
+                    keep_some(load(x + index), third - index, 0.0),
+                    load_some(x + (third + index), third - index),
+                )
                 products = fma(pair[0], pair[1], products)
             for index in range(0, length, LANES):
                 store(x + index, load(x + index) * scale)
@@ -122,7 +125,7 @@ def _plain_row(zero: Tile, row: int, block: Any) -> None:
     finish_tile(scale_tile(sums, x, _FACTOR, weights + width), row, addends, result)
 
 
-def _panel_sweeper(vectors: int) -> Any:
+def _sweeper(vectors: int) -> Any:
     tall, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 2, 1))
 
     @inline
@@ -135,15 +138,10 @@ def _panel_sweeper(vectors: int) -> Any:
                 _plain_row(single(), row, block)
                 row += 1
 
-    if vectors == 1:
-        return inline(lambda columns, block: sweep_rows(block))
-    narrower = _panel_sweeper(vectors - 1)
-    return inline(
-        lambda columns, block: sweep_rows(block) if columns > (vectors - 1) * LANES else narrower(columns, block)
-    )
+    return sweep_rows
 
 
-_sweep_panel = _panel_sweeper(PAIRED_PANEL // LANES)
+_sweep_panel = by_width(_sweeper, PAIRED_PANEL // LANES)
 
 
 @inline

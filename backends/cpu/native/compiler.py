@@ -62,6 +62,7 @@ def routine(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def compile_kernel(name: str) -> ObjectCode:
+    target_machine()  # Numba's own code generation also needs the assembler that this sets up.
     path, *variant = name.split("-")
     module, function_name = path.rsplit(".", 1)
     function = getattr(import_module(f"{_KERNELS}.{module}"), function_name)
@@ -115,8 +116,8 @@ def _emit(entry: Any, symbol: str) -> tuple[list[str], bytes]:
             value.name = symbol
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_unrolling = tuning.loop_interleaving = False
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(target_machine(), tuning)
     builder.getModulePassManager().run(module, builder)
     undefined = [function.name for function in module.functions if function.is_declaration]

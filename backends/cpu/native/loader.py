@@ -49,6 +49,7 @@ def symbol_of(name: str) -> str:
 def target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(cpu=host.CPU_NAME, features=host.FEATURES, opt=3, jit=True)
 
