@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dataflow_rt.backends.cpu.host import LANES, round_up
-from dataflow_rt.backends.cpu.native.layout import PAIRED_PANEL, paired_blocks
+from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, paired_blocks
 from dataflow_rt.ir.graph import Graph, Operation
 
 # Below these, preparing the rows and finishing the tiles cost more than pairing saves.
@@ -63,7 +63,7 @@ def _nearest_power(values: np.ndarray) -> np.ndarray:
 
 def paired_size(depth: int, columns: int) -> int:
     blocks, third = paired_blocks(depth)
-    return blocks * (2 + 3 * third) * round_up(columns, LANES) + round_up(depth, LANES) + LANES
+    return blocks * (2 + 3 * third) * round_up(columns, LANES) + blocks * 3 * MOST_THIRD
 
 
 def pack_paired(matrix: np.ndarray, target: np.ndarray) -> None:
@@ -74,8 +74,8 @@ def pack_paired(matrix: np.ndarray, target: np.ndarray) -> None:
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), depth)
     row_factors, column_factors = _inverse(rows) * signs, _inverse(columns)
     pitch, height = round_up(width, LANES), 2 + 3 * third
-    target[blocks * height * pitch :] = 0
-    target[blocks * height * pitch :][:depth] = rows * signs
+    balance = np.pad(rows * signs, (0, blocks * 3 * third - depth)).reshape(-1, third)
+    target[blocks * height * pitch :] = np.pad(balance, [(0, 0), (0, MOST_THIRD - third)]).ravel()
     for index in range(blocks):
         taken = slice(3 * third * index, 3 * third * (index + 1))
         block = np.zeros((height, pitch), np.float32)

@@ -30,7 +30,7 @@ class Weights(NamedTuple):
 
     def work_floats(self, rows: int) -> int:
         """The scratch that the product needs for itself."""
-        return rows * PAIRED_PITCH if self.is_paired else 0
+        return (rows + 1) * PAIRED_PITCH if self.is_paired else 0
 
 
 def pack_constant(

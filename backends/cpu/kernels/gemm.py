@@ -39,9 +39,9 @@ def moved(pointer: Floats, count: int) -> Floats:
 
 
 @inline
-def prefetch_step(rows: int, panel: int) -> int:
+def _prefetch_step(rows: int) -> int:
     """Bytes for each line of weights used, so that a panel's tiles between them fetch all of the next."""
-    return min(_LINE_BYTES, 4 * panel // max(1, rows // TILE_ROWS) + 1)
+    return min(_LINE_BYTES, 4 * PANEL // max(1, rows // TILE_ROWS) + 1)
 
 
 @inline
@@ -166,7 +166,7 @@ def multiply(
     taps_at_once = max(1, MOST_DEPTH // depth)
     pieces = (depth + MOST_DEPTH - 1) // MOST_DEPTH
     depth_at_once = (depth + pieces - 1) // pieces
-    ahead_step = prefetch_step(rows, PANEL)
+    ahead_step = _prefetch_step(rows)
     for tap_block in range((taps + taps_at_once - 1) // taps_at_once):
         for piece in range((depth + depth_at_once - 1) // depth_at_once):
             tap, start = tap_block * taps_at_once, piece * depth_at_once

@@ -14,23 +14,25 @@ zeros, not finite, or of extreme size) takes the plain product.
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+from numpy import float32
 
 from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import addends_of, by_width, finish_tile, padded, prefetch_step
+from dataflow_rt.backends.cpu.kernels.gemm import addends_of, by_width, finish_tile, padded
 from dataflow_rt.backends.cpu.native.compiler import Floats, Rows, inline, routine
-from dataflow_rt.backends.cpu.native.layout import PAIRED_PANEL, PAIRED_PITCH, Code, paired_blocks
-from dataflow_rt.backends.cpu.native.pointers import as_bytes, prefetch
+from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, PAIRED_PITCH, Code, paired_blocks
+from dataflow_rt.backends.cpu.native.pointers import prefetch
 from dataflow_rt.backends.cpu.native.simd import (
+    Vector,
     first_lane,
     fma,
-    keep_some,
     load,
     load_some,
     power_of_two_below,
     splat,
-    sqrt,
     store,
     total,
 )
@@ -51,43 +53,67 @@ _blocks = inline(paired_blocks)
 # After each row's elements: minus the sum of its pairs' products, the factor that undoes its scaling,
 # and the first row from this one on that cannot be paired.
 _CORRECTION, _FACTOR, _STOP = PAIRED_PITCH - 1, PAIRED_PITCH - 2, PAIRED_PITCH - 3
+# A prefetch takes a turn from the loads of the weights in use, so there are no more than the next need.
+_STEPS_PER_FETCH = 8
+
+
+@inline
+def _block_of_row(left: Any, row: int, start: int, length: int, spare: Floats) -> Floats:
+    """`length` elements of a row's sum from `start` on, gathered into `spare` if they span taps."""
+    table, pitch, shift, _, taps, depth = left
+    if taps == 1:
+        return table[row] + (shift + start)
+    tap, offset = divmod(start, depth)
+    done = 0
+    while done < length:
+        run, source = min(depth - offset, length - done), table[tap * pitch + row] + (shift + offset)
+        for index in range(0, run, LANES):
+            store(spare + (done + index), load_some(source + index, run - index))
+        tap, offset, done = tap + 1, 0, done + run
+    return spare
+
+
+@inline
+def _balanced(x: Floats, value: Vector, balance: Floats, index: int) -> Vector:
+    value *= load(balance + index)
+    store(x + index, value)
+    return value
 
 
 @inline
 def _prepare_rows(work: Floats, left: Any, balance: Floats, start: int, third: int) -> None:
-    """Gather one block of each row, from element `start` of its sum on, balanced and scaled."""
-    table, pitch, shift, rows, taps, depth = left
+    """Gather one block of each row in thirds, balanced and scaled."""
+    _, _, _, rows, taps, depth = left
     length = min(3 * third, taps * depth - start)
-    first_tap, first_offset = divmod(start, depth)
+    whole = max(0, length - 2 * third) // LANES * LANES
     for row in range(rows):
-        x, squares = work + row * PAIRED_PITCH, splat(0.0)
-        tap, offset, done = first_tap, first_offset, 0
-        while done < length:
-            run, source = min(depth - offset, length - done), table[tap * pitch + row] + (shift + offset)
-            for index in range(0, run, LANES):
-                value = load_some(source + index, run - index) * load(balance + (start + done + index))
-                store(x + (done + index), value)
-                squares = fma(value, value, squares)
-            tap, offset, done = tap + 1, 0, done + run
-        for index in range(length, 3 * third, LANES):
-            store(x + index, 0.0)
-        x[_FACTOR] = first_lane(total(squares))
+        x = work + row * PAIRED_PITCH
+        source = _block_of_row(left, row, start, length, work + rows * PAIRED_PITCH)
+        squares = others = products = splat(0.0)
+        for index in range(0, third, LANES):
+            p, rest, count = source + index, length - index, third - index
+            if index < whole:
+                a, b, c = load(p), load(p + third), load(p + 2 * third)
+            else:
+                a = load_some(p, max(0, min(count, rest)))
+                b = load_some(p + third, max(0, min(count, rest - third)))
+                c = load_some(p + 2 * third, max(0, rest - 2 * third))
+            a = _balanced(x, a, balance, index)
+            b = _balanced(x, b, balance, index + MOST_THIRD)
+            c = _balanced(x, c, balance, index + 2 * MOST_THIRD)
+            squares, others, products = squares + fma(a, a, b * b), fma(c, c, others), fma(a, b, products)
+        x[_FACTOR], x[_CORRECTION] = first_lane(total(squares + others)), first_lane(total(products))
     # A pass of its own, so that one row's reductions overlap with the next row's work.
-    stop = rows
+    stop, weight = rows, float32(2 / length)
     for row in range(rows - 1, -1, -1):
         x = work + row * PAIRED_PITCH
         if 1e-30 < x[_FACTOR] < 1e30:
-            size = power_of_two_below(sqrt(splat(x[_FACTOR]) * (2 / splat(length))))
-            scale, products = 1.0 / size, splat(0.0)
+            size = first_lane(power_of_two_below(math.sqrt(x[_FACTOR] * weight)))
+            scale = float32(1) / size
             for index in range(0, third, LANES):
-                pair = (
-                    keep_some(load(x + index), third - index, 0.0),
-                    load_some(x + (third + index), third - index),
-                )
-                products = fma(pair[0], pair[1], products)
-            for index in range(0, length, LANES):
-                store(x + index, load(x + index) * scale)
-            x[_CORRECTION], x[_FACTOR] = -first_lane(total(products) * scale * scale), first_lane(size)
+                for part in range(index, index + 3 * MOST_THIRD, MOST_THIRD):
+                    store(x + part, load(x + part) * scale)
+            x[_CORRECTION], x[_FACTOR] = -x[_CORRECTION] * scale * scale, size
         else:
             stop, x[_FACTOR] = row, 1
         x[_STOP] = stop
@@ -96,18 +122,19 @@ def _prepare_rows(work: Floats, left: Any, balance: Floats, start: int, third: i
 @inline
 def _sweep(zero: Tile, row: int, stop: int, block: Any) -> int:
     """A block of weights is its columns' corrections, their factors, and three rows for each step."""
-    work, _, third, weights, ahead, ahead_step, addends, result = block
+    work, _, third, weights, ahead, lines, addends, result = block
     width = row_length(zero)
-    ahead += row // TILE_ROWS * third * 3 * ahead_step
+    ahead += row // TILE_ROWS * (third // _STEPS_PER_FETCH + 1) * lines * LANES
     while row + tile_rows(zero) <= stop:
         x = rows_at(zero, work + row * PAIRED_PITCH, PAIRED_PITCH)
         sums, w = outer_sum(zero, x, _CORRECTION, weights), weights + 2 * width
         for index in range(third):
-            sums = add_paired_products(sums, x, index, third, w)
+            sums = add_paired_products(sums, x, index, MOST_THIRD, w)
             w += 3 * width
-            prefetch(ahead)
-            prefetch(ahead + 2 * ahead_step)
-            ahead += 3 * ahead_step
+            if index % _STEPS_PER_FETCH == 0:
+                for _ in range(lines):
+                    prefetch(ahead)
+                    ahead += LANES
         finish_tile(scale_tile(sums, x, _FACTOR, weights + width), row, addends, result)
         row += tile_rows(zero)
     return row
@@ -120,7 +147,7 @@ def _plain_row(zero: Tile, row: int, block: Any) -> None:
     x, sums, w = rows_at(zero, work + row * PAIRED_PITCH, 0), zero, weights + 2 * width
     for index in range(third):
         for part in range(3):
-            sums = add_outer_product(sums, x, part * third + index, w)
+            sums = add_outer_product(sums, x, part * MOST_THIRD + index, w)
             w += width
     finish_tile(scale_tile(sums, x, _FACTOR, weights + width), row, addends, result)
 
@@ -147,7 +174,7 @@ _sweep_panel = by_width(_sweeper, PAIRED_PANEL // LANES)
 @inline
 def matrix_size(depth: int, columns: int) -> int:
     blocks, third = _blocks(depth)
-    return blocks * (2 + 3 * third) * padded(columns) + padded(depth) + LANES
+    return blocks * (2 + 3 * third) * padded(columns) + blocks * 3 * MOST_THIRD
 
 
 @inline
@@ -178,13 +205,23 @@ def multiply(
     following: Floats,
     work: Floats,
 ) -> None:
-    """As `gemm.multiply`. Weights are blocks of panels, then the balance; `work` is PAIRED_PITCH for each row."""
+    """As `gemm.multiply`. Weights are blocks of panels, then each block's balance in thirds.
+
+    `work` has PAIRED_PITCH floats for each row, and for one more.
+    """
     blocks, third = _blocks(taps * depth)
     height = 2 + 3 * third
     balance = weights + blocks * height * padded(all_columns)
-    ahead_step = prefetch_step(rows, PAIRED_PANEL)
+    tiles = max(rows // TILE_ROWS, 3)
+    lines = (_STEPS_PER_FETCH * 3 * PAIRED_PANEL // LANES + tiles - 1) // tiles
     for index in range(blocks):
-        _prepare_rows(work, (table, pitch, shift, rows, taps, depth), balance, 3 * third * index, third)
+        _prepare_rows(
+            work,
+            (table, pitch, shift, rows, taps, depth),
+            balance + 3 * MOST_THIRD * index,
+            3 * third * index,
+            third,
+        )
         is_last = index == blocks - 1
         low, high = clamp_bounds(code if is_last else Code.ADD.value, alpha, beta)
         panels = weights + height * (index * padded(all_columns) + first_column)
@@ -196,6 +233,6 @@ def multiply(
                 ahead = following if is_last else panels + height * padded(all_columns)
             addends = addends_of(index == 0, column, bias, residual, residual_stride, y, y_stride)
             result = (y + column, y_stride, width, low, high)
-            _sweep_panel(width, (work, rows, third, panel, as_bytes(ahead), ahead_step, addends, result))
+            _sweep_panel(width, (work, rows, third, panel, ahead, lines, addends, result))
             if is_last:
                 activate(code, alpha, beta, rows, width, y + column, y_stride)

@@ -22,15 +22,15 @@ PADDING = -(1 << 61)
 # Longer sums are cut, so that the blocks of both sides of a product stay in the core's own cache.
 MOST_DEPTH = 640
 
-# The paired product's panels, its longest block, and the room for one prepared row of a block.
+# The paired product's panels, a third of its longest block, and the room for one prepared row of a block.
 PAIRED_PANEL = 3 * LANES
-_MOST_PAIRED_DEPTH = 576
-PAIRED_PITCH = _MOST_PAIRED_DEPTH + 3 * LANES
+MOST_THIRD = 192
+PAIRED_PITCH = 3 * MOST_THIRD + LANES
 
 
 def paired_blocks(depth: int) -> tuple[int, int]:
     """How many equal blocks the paired product cuts a sum into, and a third of one."""
-    blocks = (depth + _MOST_PAIRED_DEPTH - 1) // _MOST_PAIRED_DEPTH
+    blocks = (depth + 3 * MOST_THIRD - 1) // (3 * MOST_THIRD)
     return blocks, (depth + 3 * blocks - 1) // (3 * blocks)
 
 
