@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dataflow_rt.backends.cpu.generators import attention, convolution, matmul, pooling, rows, strided
+from dataflow_rt.backends.cpu.generators import (
+    attention,
+    convolution,
+    integer_elementwise,
+    integer_images,
+    integer_products,
+    matmul,
+    pooling,
+    recurrent,
+    rows,
+    strided,
+)
 from dataflow_rt.backends.cpu.generators.launching import (
     BYTES_PER_SECOND,
     FLOPS_PER_SECOND,
@@ -48,12 +59,15 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
     "MatMul": (matmul.matmul, _of_matrices),
     "FusedAttention": (attention.attention, is_float32),
     "Elementwise": (strided.chain, strided.is_native_chain),
-    "MaxPool": (pooling.pooling, _one_float32),
     "AveragePool": (pooling.pooling, is_float32),
     "LayerNormalization": (rows.normalization, _plain_norm),
     "RMSNormalization": (rows.normalization, _plain_norm),
     "Softmax": (rows.softmax, is_float32),
     **dict.fromkeys(_REDUCTIONS, (rows.reduction, rows.reduced_axes)),
+    **integer_products.GENERATORS,
+    **integer_images.GENERATORS,
+    **integer_elementwise.GENERATORS,
+    "LSTMCells": (recurrent.lstm_cells, recurrent.is_plain_lstm),
 }
 
 # A slice should be long beside the cost of a task, and beside the time that its weights take to stream in.

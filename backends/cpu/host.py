@@ -33,3 +33,8 @@ CORE_CACHE_BYTES = 1 << 20
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+# Bytes in a vector, and whether the host's dot product of bytes wants both sides signed. x86 has one unsigned.
+BYTE_LANES = 4 * LANES
+SIGNED_DOT = has_feature("dotprod")

@@ -57,9 +57,9 @@ def _transposed(graph: Rewriter, operand: Operand, order: tuple[int, ...]) -> Op
     return graph.constant(value.reshape((1,) * (len(order) - value.ndim) + value.shape).transpose(order))
 
 
-def _unfinished(graph: Rewriter, operand: Operand) -> Operation | None:
+def _unfinished(graph: Rewriter, operand: Operand, *others: str) -> Operation | None:
     """The product that makes an operand, if only one operation reads it and it has no activation yet."""
-    producer = graph.sole_producer(operand, *_CHANNEL_AXIS)
+    producer = graph.sole_producer(operand, *_CHANNEL_AXIS, *others)
     return producer if producer and producer.attributes["activation"] is None else None
 
 
@@ -96,7 +96,7 @@ def residual(graph: Rewriter, addition: Operation) -> Replacement:
 @pattern(*ACTIVATIONS)
 def activation(graph: Rewriter, operation: Operation) -> Replacement:
     x, *others = operation.inputs
-    producer = x and _unfinished(graph, x)
+    producer = x and _unfinished(graph, x, "ScaledMatMul")
     if not x or not producer or any(other and scalar(other) is None for other in others):
         return None
     if not keeps_shape(operation, x):

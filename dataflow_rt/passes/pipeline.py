@@ -13,6 +13,7 @@ from dataflow_rt.passes.fuse_activations import ACTIVATION_FUSIONS
 from dataflow_rt.passes.fuse_attention import ATTENTION_FUSIONS
 from dataflow_rt.passes.fuse_epilogues import EPILOGUE_FUSIONS
 from dataflow_rt.passes.fuse_normalization import NORMALIZATION_FUSIONS
+from dataflow_rt.passes.fuse_quantized import CONVERSION_FUSIONS, QUANTIZED_FUSIONS
 from dataflow_rt.passes.fuse_softmax import SOFTMAX_FUSIONS
 from dataflow_rt.passes.merge_projections import merge_projections
 from dataflow_rt.passes.rewriting import apply_patterns
@@ -22,13 +23,13 @@ from dataflow_rt.passes.simplify import SIMPLIFICATIONS
 def optimize(graph: Graph, finish: Callable[[Graph], Graph]) -> Graph:
     """Rewrite a graph and its subgraphs. `finish` is the backend's own rewriting."""
     declared = graph.outputs
-    graph = fold_constants(remove_dead_code(graph))
+    graph = fold_constants(apply_patterns(remove_dead_code(graph), CONVERSION_FUSIONS))
     graph = merge_duplicates(apply_patterns(graph, SIMPLIFICATIONS))
     # Formulas are recognised whole, before their first products and sums can be taken for epilogues.
     graph = apply_patterns(
         graph, (*ACTIVATION_FUSIONS, *NORMALIZATION_FUSIONS, *SOFTMAX_FUSIONS, *ATTENTION_FUSIONS)
     )
-    graph = apply_patterns(graph, (*EPILOGUE_FUSIONS, *SIMPLIFICATIONS))
+    graph = apply_patterns(graph, (*EPILOGUE_FUSIONS, *QUANTIZED_FUSIONS, *SIMPLIFICATIONS))
     graph = finish(merge_projections(merge_duplicates(graph)))
 
     operations = [_with_optimized_bodies(operation, finish) for operation in graph.operations]

@@ -28,7 +28,7 @@ def launch(
     site: Site,
     kernel: Kernel,
     items: int,
-    writes: Tensor,
+    writes: Tensor | tuple[Tensor, ...],
     *,
     flops: int = 0,
     scratch_bytes: int = 0,
@@ -36,14 +36,15 @@ def launch(
     **arguments: Any,
 ) -> None:
     """Emit one launch. `scratch_bytes` is for each thread."""
-    reads = [x for x in dict.fromkeys(x for x in arguments.values() if isinstance(x, Tensor)) if x != writes]
-    traffic = sum(min(x.size * x.dtype.itemsize, x.buffer.nbytes or 0) for x in (*reads, writes))
+    writes = writes if isinstance(writes, tuple) else (writes,)
+    reads = list(dict.fromkeys(x for x in arguments.values() if isinstance(x, Tensor) and x not in writes))
+    traffic = sum(min(x.size * x.dtype.itemsize, x.buffer.nbytes or 0) for x in (*reads, *writes))
     seconds = max(flops / FLOPS_PER_SECOND, traffic / BYTES_PER_SECOND)
     scratch = [site.extra((site.cores, round_up(scratch_bytes, 128)), np.uint8)] if scratch_bytes else []
-    places = {tensor: Place(base, 0) for base, tensor in enumerate((*reads, writes, *scratch), 1)}
+    places = {tensor: Place(base, 0) for base, tensor in enumerate((*reads, *writes, *scratch), 1)}
     launches = [Launch(kernel, items, seconds, next(iter(scratch), None), arguments)]
     function = NativeFunction(site.backend.team, site.cores, launches, places)  # type: ignore[attr-defined]
-    site.emit(function, reads, [writes], scratch, operator)
+    site.emit(function, reads, writes, scratch, operator)
 
 
 def is_float32(operation: Operation) -> bool:

@@ -25,14 +25,14 @@ _CHAIN_BLOCK = 2048
 _COPY_BLOCK = 8192
 
 
-def _merged(*tensors: Tensor) -> tuple[list[int], list[list[int]]]:
+def merged_axes(*tensors: Tensor) -> tuple[list[int], list[list[int]]]:
     """Sizes and strides of at least two axes."""
     sizes, strides = merge_axes(tensors[0].shape, *(tensor.strides for tensor in tensors))
     missing = max(0, 2 - len(sizes))
     return [1] * missing + sizes, [[1] * missing + own for own in strides]
 
 
-def _space(sizes: Sequence[int], block: int, most_columns: int) -> tuple[np.ndarray, int]:
+def block_space(sizes: Sequence[int], block: int, most_columns: int) -> tuple[np.ndarray, int]:
     """The table that kernels/strided.py walks, and its number of blocks."""
     *outer, rows, columns = sizes
     block_columns = min(columns, most_columns)
@@ -43,7 +43,7 @@ def _space(sizes: Sequence[int], block: int, most_columns: int) -> tuple[np.ndar
 
 def permute(site: Site, source: Tensor, target: Tensor) -> None:
     order = target.order
-    sizes, (source_strides, target_strides) = _merged(source.transposed(order), target.transposed(order))
+    sizes, (source_strides, target_strides) = merged_axes(source.transposed(order), target.transposed(order))
     # A transposition goes in squares, over the axis that is innermost on each side.
     transposes = abs(source_strides[-1]) > 1 and 1 in source_strides[:-1]
     if transposes:
@@ -51,7 +51,7 @@ def permute(site: Site, source: Tensor, target: Tensor) -> None:
         for values in sizes, source_strides, target_strides:
             values.insert(len(values) - 2, values.pop(axis))
     most_columns = max(4 * LANES, _COPY_BLOCK // sizes[-2] // LANES * LANES) if transposes else _COPY_BLOCK
-    space, items = _space(sizes, _COPY_BLOCK, most_columns)
+    space, items = block_space(sizes, _COPY_BLOCK, most_columns)
     launch(
         site,
         load_kernel("strided.copy", source.dtype.itemsize),
@@ -106,10 +106,10 @@ def chain(site: Site) -> None:
     order = max(spread, key=lambda x: math.prod(n for n, s in zip(shape, x.strides, strict=True) if s)).order
     spread = [tensor.transposed(order) for tensor in spread]
     whole = [x for x, own in zip(spread, given, strict=True) if own.shape == shape]
-    y = site.output(0, order, lambda x: _merged(x)[1][0][-1] == 1, overwrite=whole)
+    y = site.output(0, order, lambda x: merged_axes(x)[1][0][-1] == 1, overwrite=whole)
 
-    sizes, strides = _merged(*spread, y)
-    space, items = _space(sizes, _CHAIN_BLOCK, _CHAIN_BLOCK)
+    sizes, strides = merged_axes(*spread, y)
+    space, items = block_space(sizes, _CHAIN_BLOCK, _CHAIN_BLOCK)
     instructions = [_instruction(step, operands) for step in steps]
     values = len(operands) + len(steps)
     # The kernel reads only float32 inputs: Pow's exponent, whatever its type, is part of the code.

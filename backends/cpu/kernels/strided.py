@@ -19,7 +19,7 @@ from dataflow_rt.backends.cpu.native.simd import transpose_square
 
 
 @inline
-def _block(item: int, space: Ints, strides: Ints) -> tuple[int, int, int]:
+def find_block(item: int, space: Ints, strides: Ints) -> tuple[int, int, int]:
     """The offset of an item's block in one tensor, and its rows and columns."""
     outer, block_rows, block_columns, sizes = space[0], space[1], space[2], space + 3
     rows, columns = sizes[outer], sizes[outer + 1]
@@ -61,8 +61,11 @@ def copy(itemsize: int) -> Any:
         x_stride, x_step = source_strides[space[0]], source_strides[space[0] + 1]
         y_stride, y_step = target_strides[space[0]], target_strides[space[0] + 1]
         for item in range(first, last):
-            offset, rows, columns = _block(item, space, source_strides)
-            x, y = as_elements(source) + offset, as_elements(target) + _block(item, space, target_strides)[0]
+            offset, rows, columns = find_block(item, space, source_strides)
+            x, y = (
+                as_elements(source) + offset,
+                as_elements(target) + find_block(item, space, target_strides)[0],
+            )
             if x_step == 1 and y_step == 1 and columns * itemsize >= 32:
                 for row in range(rows):
                     copy_bytes(y + row * y_stride, x + row * x_stride, columns * itemsize)
@@ -109,13 +112,13 @@ def chain(
     sources = (x0, x1, x2, x3, x4, x5, x6, x7)
     y_strides = strides + inputs * (outer + 2)
     for item in range(first, last):
-        y_offset, rows, columns = _block(item, space, y_strides)
+        y_offset, rows, columns = find_block(item, space, y_strides)
         for index in range(inputs + steps):
             values[index], value_strides[index], value_steps[index] = scratch + index * block, columns, 1
         values[inputs + steps - 1], value_strides[inputs + steps - 1] = y + y_offset, y_strides[outer]
         for index in range(inputs):
             own = strides + index * (outer + 2)
-            x = sources[index % len(sources)] + _block(item, space, own)[0]
+            x = sources[index % len(sources)] + find_block(item, space, own)[0]
             if own[outer + 1] == 1 or own[outer + 1] == 0:
                 values[index], value_strides[index], value_steps[index] = x, own[outer], own[outer + 1]
             else:

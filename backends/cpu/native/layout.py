@@ -60,3 +60,27 @@ class Code(IntEnum):
     SWISH = 20
     HARD_SWISH = 21
     CUBE = 22
+
+
+class Scaling(IntEnum):
+    """How sums become bytes: a `Rounding`, or a shorter form of "twice" for layers that end in Relu."""
+
+    RECTIFIED = 0
+    TWICE = 1
+    EVEN = 2
+    AWAY = 3
+
+
+# A scaling table has these rows of int32, with an entry for each channel. A float32 multiplier takes the
+# mantissa's place, and the halves of a float64 take that and the right shift's.
+BIAS, MANTISSA, RIGHT_SHIFT, LEFT_SHIFT, LIMIT, SCALING_ROWS = range(6)
+
+# A storage table has these, all as if the bytes were unsigned. FLIP is 128 if they are not.
+ZERO_POINT, LOW, HIGH, FLIP = range(4)
+
+# A tile of byte products that is at most half a panel wide has this many rows, to hide their latency.
+NARROW_TILE_ROWS = 8
+# The search for a row's largest byte keeps its position in the rest of a word.
+LAST_POSITION = 2**23 - 1
+# Elements in an item of a kernel that maps a tensor to another.
+RUN = 1024
