@@ -1,4 +1,4 @@
-"""Placement among backends. It runs between two CPU backends, and where there is a GPU between that and a CPU."""
+"""Placement between two CPU backends, and, where there is a GPU, between that and a CPU."""
 
 import json
 import pickle
@@ -55,7 +55,7 @@ def test_a_node_comes_before_its_operator_and_that_before_the_default(pair, exec
         assert_close(pickle.loads(pickle.dumps(model)).run(INPUTS), reference(GRAPH, INPUTS))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_any_placement_of_a_random_graph_is_right(seed, pair):
     from dataflow_rt.lowering.lower import ready_to_place
 

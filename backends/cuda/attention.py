@@ -1,4 +1,4 @@
-"""The kernel generator for attention: one fused kernel in 16 bits, and otherwise two products and a softmax."""
+"""Kernel generators for attention: one kernel in 16 bits, and otherwise two products and a softmax."""
 
 from __future__ import annotations
 

@@ -122,7 +122,7 @@ def _with_tile(product: Product, image: _Image, depth: int, tile: tuple[int, int
         kernel = Kernel(
             product_source(product.dtype, tile, product.activation),
             (min(tiles, 2 * processors), splits),
-            (2 * tile[0] + 32, 1),
+            (2 * tile[0] + 64, 1),
             [*numbers, not product.is_matrix_product, *geometry],
             stages * stage_bytes + partial_bytes + _ALIGNING_BYTES,
         )

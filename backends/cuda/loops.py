@@ -176,7 +176,8 @@ class _Writer:
     def body(self) -> str:
         last = len(self._tensors) - 1
         kind = "packed" if self._kind(last, []) == "packed" else "strided"
-        store = f"EACH_CHUNK store_{kind}({self._address(last)}, STEP_OF({last}), v{len(self._dtypes) - 1}[chunk]);"
+        result = f"v{len(self._dtypes) - 1}[chunk]"
+        store = f"EACH_CHUNK store_{kind}({self._address(last)}, STEP_OF({last}), {result});"
         lines = [*self._constants, "wait_for_inputs();", *self._indices, *self._loads, *self._steps, store]
         return " \\\n    ".join(lines)
 

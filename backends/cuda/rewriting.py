@@ -60,6 +60,8 @@ def longer_chain(graph: Rewriter, operation: Operation) -> Replacement:
             table = producer.operands[0]
             is_lookup = table.is_constant and table.type.rank == 2 and producer.attributes["axis"] in (0, -2)
             joins = is_lookup and table.type.size > 0 and x.type.shape[-1:] == shape[-1:]
+        elif [step.operator for step in _steps(producer)] == ["Gather", "Cast"]:
+            joins = x.type.shape[-1:] == shape[-1:]
         else:  # Two chains of elementwise steps alone were left apart for a reason.
             joins = x.type.shape == shape and "Chain" in (producer.type, operation.type)
         steps = [*_steps(producer), *_steps(operation)]

@@ -34,7 +34,7 @@ def emit_fastest(
     inputs: Sequence[Tensor | None],
     output: Tensor,
 ) -> None:
-    """The problem's `repr` tells it from all others. Candidates take the inputs, the output and a workspace."""
+    """A problem is known by its `repr`. Candidates take the inputs, the output and a workspace."""
     tensors = [tensor or inputs[0] or output for tensor in inputs]
     key = repr(problem)
     with _LOCK:

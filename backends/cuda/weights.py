@@ -22,7 +22,7 @@ class Weights:
         return self._once(value, "", lambda: _upload(value))
 
     def transposed(self, name: str, value: np.ndarray, order: Sequence[int]) -> Tensor:
-        """Contiguous with its axes in `order`. The GPU rearranges it, far more quickly than the host could."""
+        """Contiguous with its axes in `order`. The GPU rearranges it, since the host is far slower."""
         array = self._once(value, tuple(order), lambda: _upload_transposed(value, order))
         return Tensor.contiguous(name, array.dtype, array.shape, array)
 

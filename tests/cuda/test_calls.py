@@ -140,7 +140,7 @@ def test_running_out_of_memory_says_what_to_do():
     graph = graph_of(lambda b, x: b.op("ReduceMax", b.op("Add", x, b.op("Transpose", x)), [0]), x=("n", 1))
     for each in graph, graph_of(outer, x=("n", 1)):
         with dfrt.compile(each, "cuda") as model:
-            with pytest.raises(dfrt.Error, match="GPU has no memory left.*smaller inputs"):
+            with pytest.raises(dfrt.Error, match=r"GPU has no memory left.*smaller inputs"):
                 model.run({"x": normal(400_000, 1)})
             assert_close(model.run({"x": normal(4, 1)}), reference(each, {"x": normal(4, 1)}))
 

@@ -1,6 +1,6 @@
 // y = activation(x * w + bias + residual) on Hopper, where x is a matrix or an image that the copy engine unfolds.
 //
-// One thread feeds a ring of stages in shared memory, and WARPGROUPS groups of four warps multiply from it.
+// Two warps feed a ring of stages in shared memory, and WARPGROUPS groups of four warps multiply from it.
 // A tile's last stage carries its residual in and its result out. A block takes every gridDim.x-th tile, or,
 // where tiles are few, the gridDim.y blocks of a cluster share the depth of one.
 
@@ -38,6 +38,13 @@ INLINE void load_box(unsigned to, const TensorMap& map, int column, int row, uns
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
+INLINE bool is_elected() {
+    int elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+// Tells the compiler that a whole warp agrees on a value, which the copy engine's operands must.
+INLINE unsigned uniform(unsigned value) { return __shfl_sync(~0u, value, 0); }
 INLINE unsigned in_first_block(unsigned address) {
     asm("mapa.shared::cluster.u32 %0, %0, 0;" : "+r"(address));
     return address;
@@ -72,62 +79,77 @@ struct Cursor {
     }
 };
 
-INLINE void feed(const Arguments& a, Ring ring, int first_step, int steps) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&a.x));
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&a.y));
-    if (a.has_residual) asm volatile("prefetch.tensormap [%0];" ::"l"(&a.residual));
-    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x) {
+// Weights are constants, so this warp runs ahead while the kernel before is still at work.
+INLINE void feed_weights(const Arguments& a, Ring ring, int first_step, int steps) {
+    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
+        const int n = tile % (int)a.tiles_across * TILE_N;
+        Cursor at(a, first_step);
+        for (int step = 0; step < steps; step++, at.advance(a), ring.advance()) {
+            wait(ring.empty(), ring.phase ^ 1);
+            if (!is_elected()) continue;
+            expect(ring.full(), STAGE_BYTES - X_BYTES);
+            load_box(ring.data() + X_BYTES, a.w, at.tap * (int)a.channels + at.channel, n, ring.full());
+        }
+        wait(ring.empty(), ring.phase ^ 1);
+        if (is_elected()) arrive(ring.full());
+    }
+}
+
+template <bool UNFOLDS> INLINE void feed_inputs(const Arguments& a, Ring ring, int first_step, int steps) {
+    if (is_elected()) {
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&a.x));
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&a.y));
+        if (a.has_residual) asm volatile("prefetch.tensormap [%0];" ::"l"(&a.residual));
+    }
+    const Cursor first(a, first_step);
+    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
         const int m = tile / (int)a.tiles_across * TILE_M, n = tile % (int)a.tiles_across * TILE_N;
         const int line = m / (int)a.across.output, image = line / (int)a.down.output;
         const int left = (m - line * (int)a.across.output) * (int)a.across.stride - (int)a.across.before;
         const int top = (line - image * (int)a.down.output) * (int)a.down.stride - (int)a.down.before;
-        auto load_weights = [&](const Ring& to, const Cursor& at) {
-            expect(to.full(), STAGE_BYTES);
-            load_box(to.data() + X_BYTES, a.w, at.tap * (int)a.channels + at.channel, n, to.full());
-        };
-        Cursor at(a, first_step);
-        int early = 0;
-        if (tile == blockIdx.x) {  // Weights are constants, so they can come while the last kernel still runs.
-            Ring to = ring;
-            for (Cursor ahead = at; early < min(steps, ring.count); early++, ahead.advance(a), to.advance())
-                load_weights(to, ahead);
-            wait_for_inputs();
-        }
+        if (tile == blockIdx.x) wait_for_inputs();
+        Cursor at = first;
         for (int step = 0; step < steps; step++, at.advance(a), ring.advance()) {
-            if (step >= early) {
-                wait(ring.empty(), ring.phase ^ 1);
-                load_weights(ring, at);
-            }
-            if (!a.unfolds)
+            wait(ring.empty(), ring.phase ^ 1);
+            if (!is_elected()) continue;
+            expect(ring.full(), X_BYTES);
+            if (!UNFOLDS)
                 load_box(ring.data(), a.x, at.channel, m, ring.full());
             else
                 asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
                              " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};"
                              ::"r"(ring.data()), "l"(&a.x), "r"(at.channel), "r"(left), "r"(top), "r"(image),
-                             "r"(ring.full()), "h"((unsigned short)(at.across * a.across.dilation)),
-                             "h"((unsigned short)(at.down * a.down.dilation)) : "memory");
+                             "r"(ring.full()), "h"((unsigned short)(at.across * (int)a.across.dilation)),
+                             "h"((unsigned short)(at.down * (int)a.down.dilation)) : "memory");
         }
         if (blockIdx.y) return;
         wait(ring.empty(), ring.phase ^ 1);
+        if (!is_elected()) continue;
         expect(ring.full(), a.has_residual ? TILE_M * TILE_N * 2 : 0);
         if (a.has_residual)
             UNROLLED for (int box = 0; box < TILE_N / BOX_N; box++)
                 load_box(ring.data() + box * BOX_BYTES, a.residual, n + box * BOX_N, m, ring.full());
-        ring.advance();
     }
 }
 
-INLINE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int steps) {
+// A lone warpgroup keeps one step in flight. Two cover for each other, and give their stages back sooner.
+INLINE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int warp, int steps) {
+    constexpr int IN_FLIGHT = WARPGROUPS == 1;
+    unsigned previous = 0;
     for (int step = 0; step < steps; step++, ring.advance()) {
-        const auto x = describe(ring.data() + threadIdx.x / 128 * 64 * TILE_K * 2), w = describe(ring.data() + X_BYTES);
+        const auto x = describe(ring.data() + warp / 4 * 64 * TILE_K * 2), w = describe(ring.data() + X_BYTES);
         wait(ring.full(), ring.phase);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         UNROLLED for (int k = 0; k < TILE_K / 16; k++) WGMMA(sums, x + 2 * k, w + 2 * k);
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-        UNROLLED for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
-        if (threadIdx.x % 32 == 0) arrive(ring.empty());
+        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(IN_FLIGHT) : "memory");
+        if (step >= IN_FLIGHT && threadIdx.x % 32 == 0) arrive(IN_FLIGHT ? previous : ring.empty());
+        previous = ring.empty();
     }
+    if (IN_FLIGHT) {
+        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        if (threadIdx.x % 32 == 0) arrive(previous);
+    }
+    UNROLLED for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // The other blocks of a cluster send their sums to the first, which adds them in a fixed order.
@@ -160,13 +182,13 @@ template <bool RESIDUAL> INLINE void finish(const float (&sums)[TILE_N / 2], con
     }
 }
 
-extern "C" __global__ void __launch_bounds__(CONSUMERS + 32, 2) run(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(CONSUMERS + 64, 2) run(const __grid_constant__ Arguments a) {
     extern __shared__ char memory[];
     __shared__ int64 barriers[2 * MOST_STAGES + 1];
-    Ring ring = {shared_address(memory) + 1023 & ~1023u, shared_address(barriers), (int)a.stages, 0, 0};
+    Ring ring = {uniform(shared_address(memory) + 1023 & ~1023u), uniform(shared_address(barriers)), (int)a.stages, 0, 0};
     const unsigned arrived = ring.barriers + 16 * MOST_STAGES;
     if (threadIdx.x < 2 * MOST_STAGES + 1) {
-        initialize(ring.barriers + 8 * threadIdx.x, threadIdx.x % 2 ? CONSUMERS / 32 : 1);
+        initialize(ring.barriers + 8 * threadIdx.x, threadIdx.x % 2 ? CONSUMERS / 32 : threadIdx.x < 2 * MOST_STAGES ? 2 : 1);
         if (threadIdx.x == 2 * MOST_STAGES) expect(arrived, (gridDim.y - 1) * TILE_M * TILE_N * 4);
         asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
     }
@@ -175,17 +197,17 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 32, 2) run(const __grid
 
     const int first_step = (int)a.depth * blockIdx.y / gridDim.y;
     const int steps = (int)a.depth * (blockIdx.y + 1) / gridDim.y - first_step;
-    if (threadIdx.x >= CONSUMERS) {
-        if (threadIdx.x == CONSUMERS) feed(a, ring, first_step, steps);
-        return;
-    }
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp > CONSUMERS / 32) return feed_weights(a, ring, first_step, steps);
+    if (warp == CONSUMERS / 32)
+        return a.unfolds ? feed_inputs<true>(a, ring, first_step, steps) : feed_inputs<false>(a, ring, first_step, steps);
     for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
         const int m = tile / (int)a.tiles_across * TILE_M, n = tile % (int)a.tiles_across * TILE_N;
         unsigned bias[TILE_N / 8];
         UNROLLED for (int j = 0; j < TILE_N / 8; j++)
             bias[j] = a.bias && n + j * 8 < (int)a.filters ? a.bias[n / 2 + j * 4 + threadIdx.x % 4] : 0;
         float sums[TILE_N / 2] = {};
-        multiply(sums, ring, steps);
+        multiply(sums, ring, warp, steps);
         if (gridDim.y > 1) combine(sums, ring.memory + ring.count * STAGE_BYTES, arrived);
         if (blockIdx.y) return;
 
@@ -193,8 +215,8 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 32, 2) run(const __grid
         a.has_residual ? finish<true>(sums, bias, ring.data()) : finish<false>(sums, bias, ring.data());
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
-        if (threadIdx.x % 32 == 0) {  // Each warp stores its own 16 rows, and so waits for no other.
-            const int row = threadIdx.x / 2;
+        if (is_elected()) {  // Each warp stores its own 16 rows, and so waits for no other.
+            const int row = warp * 16;
             UNROLLED for (int box = 0; box < TILE_N / BOX_N; box++)
                 asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                              ::"l"(&a.y), "r"(n + box * BOX_N), "r"(m + row),
