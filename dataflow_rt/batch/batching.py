@@ -17,7 +17,7 @@ from dataflow_rt.batch.forward import Forward
 from dataflow_rt.batch.groups import Group
 from dataflow_rt.batch.layout import Layout
 from dataflow_rt.batch.padding import Padding, SequenceAxes, check_padding, trim
-from dataflow_rt.errors import ExecutionError, InputError
+from dataflow_rt.errors import Error, ExecutionError, InputError
 
 # What one row can cause. Anything else, such as a full cache, stops the job.
 ROW_FAULTS = (InputError, ExecutionError, MemoryError)
@@ -62,6 +62,7 @@ class Batcher:
         self._axes: SequenceAxes | None = None
         self._checking = Lock()
         self._longest_run = 0
+        self._good_row: Group | None = None
 
     def rows_per_call(self, row_bytes: int, tokens: int = 0) -> int:
         rows = power_of_two_below(min(self._budget.rows, self._budget.nbytes / max(1, row_bytes)))
@@ -92,13 +93,24 @@ class Batcher:
             # An eighth of a large call is one more shape, and saves most of the waste.
             filled = usual_rows // 8 if max(count, 8) <= usual_rows // 8 else usual_rows
             arrays = batch[np.minimum(np.arange(filled), count - 1)].arrays
-        return Group(batch.rows, {name: array[:count] for name, array in self._run(arrays).items()})
+        outputs = Group(batch.rows, {name: array[:count] for name, array in self._run(arrays).items()})
+        self._good_row = self._good_row or batch[np.arange(1)]
+        return outputs
+
+    def _check_health(self) -> None:
+        """A device that has failed makes every row fail, and none of them should be recorded as bad."""
+        try:
+            if self._good_row:
+                self._run(self._good_row.arrays)
+        except ROW_FAULTS as cause:
+            raise Error(f"the model now fails on a row that it has run before: {cause}") from cause
 
     def _run_or_halve(self, batch: Group, usual_rows: int, errors: dict[int, str]) -> Iterator[Group]:
         try:
             outputs = self._call(batch, usual_rows, fill=self._run.on_device)
         except ROW_FAULTS as cause:
             if len(batch) == 1:
+                self._check_health()
                 errors[int(batch.rows[0])] = str(cause) or type(cause).__name__
                 return
         else:

@@ -65,7 +65,8 @@ class Driver:
             with suppress(Empty):
                 self._collect(self._done.get(timeout=_TICK_SECONDS))
         elif self._suspects:
-            self._investigate(*self._suspects.pop())
+            self._suspects.sort(key=lambda suspect: suspect[0].start)
+            self._investigate(*self._suspects.pop(0))
         else:
             return False
         return True
@@ -94,7 +95,7 @@ class Driver:
             self._accept(chunk, outcome)
 
     def _suspect(self, chunk: Chunk) -> None:
-        self._suspects += [(piece, False) for piece in reversed(chunk.split(_PIECES))]
+        self._suspects += [(piece, False) for piece in chunk.split(_PIECES)]
 
     def _investigate(self, chunk: Chunk, has_killed: bool) -> None:
         try:

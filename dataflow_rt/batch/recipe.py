@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ class Recipe:
     outputs: Sequence[str] = ()
     keep: Sequence[str] = ()
     real_values: bool = False
+    decimal_comma: bool = False
     batch_size: int | None = None
 
     text: str | None = None
@@ -61,10 +62,13 @@ class Recipe:
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {"inputs": {name: _several(value) for name, value in self.inputs.items()}}
-        tidy |= {x: _several(getattr(self, x)) for x in ("outputs", "keep", "image_size", "mean", "std")}
+        tidy |= {x: _several(getattr(self, x)) for x in ("outputs", "keep", "image_size")}
+        tidy |= {x: tuple(map(float, _several(getattr(self, x)))) for x in ("mean", "std")}
         for name in ("tokenizer", "labels"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 tidy[name] = os.fspath(value)
+        if not isinstance(self.labels, str | os.PathLike | None):
+            tidy["labels"] = tuple(self.labels)
         vars(self).update(tidy)
         self._check_values()
         self._check_combinations()
@@ -148,4 +152,4 @@ def _check_choice(name: str, value: str | None, choices: Sequence[str]) -> None:
 
 
 def _several(value: Any) -> tuple[Any, ...]:
-    return (value,) if isinstance(value, str | int | float) else tuple(value)
+    return (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)

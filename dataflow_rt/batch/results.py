@@ -123,8 +123,19 @@ def as_lists(value: Any) -> Any:
 
 
 def _gives_probabilities(graph: Graph, slot: Slot) -> bool:
+    quantization = slot.operand.quantization
+    if quantization is not None and slot.dtype is not None and slot.dtype.kind in "iu":
+        limits = np.iinfo(slot.dtype)
+        if (quantization.zero_point == limits.min).all() and quantization.scale.max() * (
+            limits.max - limits.min
+        ) < 1.001:
+            return True
     makers = {operand: operation for operation in graph.operations for operand in operation.outputs}
     operation = makers.get(slot.operand)
     while operation and (operation.type in _RECASTS or "quantize" in operation.type.lower()):
         operation = makers.get(operation.operands[0])
-    return operation is not None and any(name in operation.type for name in _PROBABILITIES)
+    if operation is None:
+        return False
+    # What the model ends in may have been fused into the operation before it.
+    last = operation.attributes.get("activation") or (operation.attributes.get("steps") or [None])[-1]
+    return getattr(last, "operator", operation.type) in _PROBABILITIES

@@ -67,6 +67,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--format", choices=recipe.FORMATS, help="default: by the files' names")
     add("--separator", metavar="CHARACTER", help="of CSV; default: detected")
     add("--skip-rows", type=int, metavar="N", help="lines above the header of CSV; default: detected")
+    add("--decimal-comma", action="store_true", help="numbers in text are written as in 1234,5")
     add("--encoding", metavar="NAME", help="of CSV and JSON Lines; default: utf-8")
 
     add = parser.add_argument_group("running").add_argument

@@ -165,9 +165,9 @@ def test_functions(tmp_path, out, small_parts):
     assert columns["y"][4:] == (features(100) @ WEIGHTS)[4:].tolist()
 
 
-def quantized_identity(shape, dtype="int8"):
+def quantized_identity(shape, dtype="int8", scale=0.5, zero_point=10):
     builder = dfrt.GraphBuilder()
-    quantization = Quantization(np.array(0.5, F32), np.array(-10 if dtype == "int8" else 10, dtype))
+    quantization = Quantization(np.array(scale, F32), np.array(zero_point, dtype))
     x = builder.input("x", dtype, shape, quantization=quantization)
     builder.output("y", builder.add("Abs" if dtype == "uint8" else "Max", [x], quantization=quantization)[0])
     return dfrt.compile(builder.build(), backend="numpy")
@@ -179,7 +179,7 @@ def test_quantised_models_take_stored_or_real_values(tmp_path, out):
         save_table(tmp_path / "a.parquet", x=[[1.0, 2, 100], [0.6, 0, 0]]),
     )
     assert run(model, source, out)["y"] == [[1, 2, 100], None]
-    assert run(model, source, out, real_values=True, overwrite=True)["y"] == [[1, 2, 68.5], [0.5, 0, 0]]
+    assert run(model, source, out, real_values=True, overwrite=True)["y"] == [[1, 2, 58.5], [0.5, 0, 0]]
 
 
 def test_a_job_whose_first_rows_all_fail_stops_early(tmp_path, out, small_parts):
@@ -196,6 +196,45 @@ def test_a_job_whose_first_rows_all_fail_stops_early(tmp_path, out, small_parts)
         run(jobs.linear(), source, out, preprocess=preprocess)
     assert len(seen) < 2500
     assert run(jobs.linear(), source, out, overwrite=True)["y"][50:] == [[16, 22]] * 5000
+
+
+def test_a_device_that_fails_stops_the_job_and_spoils_no_row(tmp_path, out, small_parts, calls, monkeypatch):
+    source, working = save_rows(tmp_path / "a.parquet", 300), dfrt.CompiledModel.run
+
+    def failing(self, inputs):
+        if len(calls) > 5:
+            raise dfrt.ExecutionError("the GPU failed")
+        return working(self, inputs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dfrt.CompiledModel, "run", failing)
+        with pytest.raises(dfrt.Error, match="has run before: the GPU failed"):
+            run(jobs.linear(), source, out, keep="id")
+    jobs.assert_complete(run(jobs.linear(), source, out, keep="id"), 300)
+
+
+@pytest.mark.parametrize("ending", ["Identity", "Softmax", "LogSoftmax", "Sigmoid"])
+def test_scores_are_probabilities_whatever_the_model_ends_in(tmp_path, out, ending):
+    model = build(lambda b, x: {"y": b.op(ending, b.op("MatMul", x, WEIGHTS))}, x=("float32", ("n", 3)))
+    (scores,) = run(model, save_table(tmp_path / "a.parquet", x=[[1, 0, 0]]), out, top_k=2)["scores"]
+    np.testing.assert_allclose(scores, [0.7310586, 0.5 if ending == "Sigmoid" else 0.2689414], rtol=1e-5)
+
+
+def test_a_quantised_output_from_0_to_1_holds_probabilities(tmp_path, out):
+    source = save_table(tmp_path / "a.parquet", x=[[64, 192, 0]])
+    columns = run(quantized_identity((1, 3), "uint8", 1 / 256, 0), source, out, top_k=2)
+    assert (columns["classes"], columns["scores"]) == ([[1, 0]], [[0.75, 0.25]])
+
+
+def test_a_device_gets_few_shapes_and_decodes_ahead(tmp_path, tokenizer, calls, monkeypatch):
+    from dataflow_rt.batch.forward import Forward
+
+    monkeypatch.setattr(Forward, "on_device", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr("dataflow_rt.batch.encoders.text._WINDOW", 100)
+    texts = jobs.texts(1000, longest=64)
+    columns = embed(encoder(), tmp_path, texts, pool="mean")
+    np.testing.assert_allclose(columns["embedding"], [hidden_of(x).mean(axis=0) for x in texts], atol=1e-5)
+    assert len({shape for shape in calls if shape[0] > 2}) <= 12
 
 
 def test_bad_first_rows_do_not_stop_a_job_that_has_good_ones(tmp_path, out, small_parts):

@@ -70,7 +70,7 @@ def test_only_missing_parts_are_done_again(tmp_path, out, small_parts, calls):
     lost = [parts(out)[index] for index in (0, 2, -1)]
     missing = len(pq.read_table(lost))
     lost[0].write_bytes(b"damaged")
-    with pytest.raises(dfrt.Error, match="damaged .* delete it"):
+    with pytest.raises(dfrt.Error, match=r"damaged .* delete it"):
         run(linear(), source, out, keep="id")
     for part in lost:
         part.unlink()

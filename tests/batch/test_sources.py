@@ -44,9 +44,10 @@ def cells(path, columns=("id", "text"), start=0, **reading):
         ("a.csv", f"Sales report,\n,\n{CLEAN}".encode(), {"skip_rows": 2}),
         ("a.csv", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         ("a.txt", CLEAN.encode("utf-16"), {"encoding": "utf-16", "format": "csv"}),
+        ("a.csv", CLEAN.replace("t\n", "t\r\n").encode(), {}),
         ("a.csv.gz", gzip.compress(CLEAN.encode()), {}),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_csv_as_it_is_saved(tmp_path, name, data, reading):
     (tmp_path / name).write_bytes(data)
@@ -60,7 +61,7 @@ def test_csv_as_it_is_saved(tmp_path, name, data, reading):
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16"), "--encoding"),
         (b"id,text\n" + b"1,a\n" * 30_000 + b"2,b,c\n", "30002"),
-        (b"id,text\n1,a\n2,b,c\n3,d\n", "--separator"),
+        (b"id,text\n1,a\n2,b,c\n3,d\n", "Line 3 has 3 cells, and the first has 2"),
         (b"", "no column 'id'"),
     ],
     ids=range(6),
@@ -89,6 +90,13 @@ def test_csv_features(tmp_path, out):
     assert columns["y"] == [[16, 22], None, None, [0, 1]]
     assert columns["error"][1] == "column 'b' is null"
     assert "column 'b' holds 'two'" in columns["error"][2]
+
+
+@pytest.mark.parametrize("last", ["1", "1.000"])
+def test_decimal_commas(tmp_path, out, last):
+    (tmp_path / "a.csv").write_text(f"a;b\n1,5;0\n{last};0\n")
+    columns = run(linear(), tmp_path / "a.csv", out, inputs={"x": ["a", "b", "b"]}, decimal_comma=True)
+    assert columns["y"] == [[0, 1.5], [0, 1] if last == "1" else None]
 
 
 def test_lists_in_csv_cells(tmp_path, out):

@@ -24,13 +24,14 @@ _FUNCTION_WINDOW = 128
 class ColumnEncoder(Encoder):
     def __init__(self, recipe: Recipe, layout: Layout, header: Header) -> None:
         self._layout = layout
+        self._decimal_comma = recipe.decimal_comma
         self._sources = _map_columns(recipe.inputs, layout, header)
         self.columns = tuple(dict.fromkeys(name for names in self._sources.values() for name in names))
 
     def encode(self, rows: pa.RecordBatch) -> Encoded:
         try:
             columns = {
-                name: [_numbers(plain(rows[column]), self._layout.inputs[name]) for column in names]
+                name: [self._numbers(plain(rows[column]), self._layout.inputs[name]) for column in names]
                 for name, names in self._sources.items()
             }
         except pa.ArrowInvalid:  # Text that holds lists, or something that is no number.
@@ -54,9 +55,36 @@ class ColumnEncoder(Encoder):
     def _parse_row(self, row: dict[str, Any]) -> Arrays:
         arrays = {}
         for name, columns in self._sources.items():
-            parts = [_parse_cell(row[column], column, self._layout.inputs[name])[None] for column in columns]
+            parts = [
+                self._parse_cell(row[column], column, self._layout.inputs[name])[None] for column in columns
+            ]
             arrays[name] = _side_by_side(parts, 1)[0, ...]
         return arrays
+
+    def _numbers(self, array: pa.Array, slot: Slot) -> pa.Array:
+        if not is_text(array.type) or _takes_text(slot):
+            return array
+        array = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+        if self._decimal_comma:  # A point then separates thousands, and must not pass for a decimal one.
+            array = pc.replace_substring(pc.replace_substring(array, ".", "?"), ",", ".")
+        # Through a float, a long integer would lose its last digits.
+        exact = slot.dtype is not None and slot.dtype.kind in "iu" and not slot.operand.quantization
+        return array.cast(pa.int64() if exact else pa.float64())
+
+    def _parse_cell(self, value: Any, column: str, slot: Slot) -> np.ndarray:
+        if _takes_text(slot):
+            return np.array(value, object)
+        try:
+            array = np.array(_parse_text(value, self._decimal_comma) if isinstance(value, str) else value)
+        except (ValueError, RecursionError):
+            array = np.array(None)
+        if array.dtype.kind not in "biuf":
+            number = "1234,5" if self._decimal_comma else "1234.5 (or 1234,5 with --decimal-comma)"
+            raise InputError(
+                f"column {column!r} holds {str(value)[:60]!r}, which is neither a number such as {number} "
+                "nor a list such as [1, 2]"
+            )
+        return array
 
 
 class FunctionEncoder(Encoder):
@@ -128,32 +156,11 @@ def _takes_text(slot: Slot) -> bool:
     return slot.dtype is not None and slot.dtype.hasobject
 
 
-def _numbers(array: pa.Array, slot: Slot) -> pa.Array:
-    if not is_text(array.type) or _takes_text(slot):
-        return array
-    # Through a float, a long integer would lose its last digits.
-    exact = slot.dtype is not None and slot.dtype.kind in "iu" and not slot.operand.quantization
-    return pc.utf8_trim_whitespace(array.cast(pa.large_string())).cast(pa.int64() if exact else pa.float64())
-
-
-def _parse_cell(value: Any, column: str, slot: Slot) -> np.ndarray:
-    if _takes_text(slot):
-        return np.array(value, object)
+def _parse_text(text: str, decimal_comma: bool) -> Any:
+    if decimal_comma and "[" not in text:
+        text = text.replace(".", "?").replace(",", ".")
     try:
-        array = np.array(_parse_text(value) if isinstance(value, str) else value)
-    except (ValueError, RecursionError):
-        array = np.array(None)
-    if array.dtype.kind not in "biuf":
-        raise InputError(
-            f"column {column!r} holds {str(value)[:60]!r}, which is neither a number such as 1234.5 "
-            "nor a list of numbers such as [1, 2]"
-        )
-    return array
-
-
-def _parse_text(text: str) -> Any:
-    try:
-        return json.loads(text.lower())
+        return json.loads(text.replace("True", "true").replace("False", "false"))
     except ValueError:
         return float(text)
 

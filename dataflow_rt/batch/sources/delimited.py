@@ -5,11 +5,13 @@ Every cell is read as text, so that an id such as 007 stays as it is.
 
 from __future__ import annotations
 
+import csv
 import glob
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +22,8 @@ from dataflow_rt.batch.locations import is_local
 from dataflow_rt.batch.sources.base import Reader, skipping
 
 _BATCH_ROWS = 2048
+_SNIFFED_ROWS = 20_480
+_UNDETECTED = "Error when sniffing"
 _LONGEST_LINE_BYTES = 8 << 20
 _SETTINGS: dict[str, Any] = {
     "threads": 1,
@@ -38,14 +42,22 @@ class CsvReader(Reader):
     )
     # Fixed, since the first quoted cell may come after the sample that DuckDB looks at.
     _dialect = MappingProxyType({"quotechar": '"', "escapechar": '"'})
+    _is_copied = False
 
     def inspect(self) -> tuple[Sequence[str], int]:
         with self.file.open() as stream:
             if not stream.read(1):  # As Spark writes for a partition with no rows.
                 return [], 0
-        with self._table() as table:
-            # Counting a column's cells, unlike counting rows, checks that they are well encoded.
-            return table.columns, table.aggregate("count(*), count(columns(*))").fetchall()[0][0]
+        try:
+            names, rows = self._count()
+        except duckdb.InvalidInputException as cause:
+            if _UNDETECTED not in str(cause):
+                raise
+            self._is_copied = True  # That evens out line ends, which DuckDB needs to be of one kind.
+            names, rows = self._count()
+        if len(names) == 1 and (uneven := self._uneven_line()):
+            self.advice = f". {uneven}{self.advice}"
+        return names, rows
 
     def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
         with self._table() as table:
@@ -60,13 +72,36 @@ class CsvReader(Reader):
                 f"it is not in {self.file.reading.encoding or 'UTF-8'}; name its encoding with --encoding "
                 "(Excel saves cp1252, or utf-16 for Unicode text)"
             )
-        said = (
-            str(cause).removeprefix("Invalid Input Error: ").split("\nPossible")[0].split("\nThe search")[0]
-        )
+        said = str(cause).removeprefix("Invalid Input Error: ").split("\nPossible")[0]
+        if _UNDETECTED in said:
+            said = self._uneven_line() or "Its separator and quoting could not be detected"
         return (
             f"{' '.join(said.split())[:400]}. Every row must have the header's number of cells, and quotes "
             "must be closed. --separator, --skip-rows and --encoding set what cannot be detected"
         )
+
+    def _count(self) -> tuple[Sequence[str], int]:
+        with self._table() as table:
+            # Counting a column's cells, unlike counting rows, checks that they are well encoded.
+            return table.columns, table.aggregate("count(*), count(columns(*))").fetchall()[0][0]
+
+    def _uneven_line(self) -> str | None:
+        """For a message. One such line makes DuckDB give up on the separator, and it does not say which."""
+        reading = self.file.reading
+        with suppress(csv.Error, UnicodeError, StopIteration, TypeError), self._text() as text:
+            lines = islice(text, reading.skip_rows, None)
+            first = next(lines)
+            separator = reading.separator or self._dialect.get("sep") or max(",;\t|", key=first.count)
+            rows = csv.reader(chain([first], lines), delimiter=separator)
+            width = len(next(rows))
+            for row in islice(rows, _SNIFFED_ROWS if width > 1 else 0):
+                if row and len(row) != width:
+                    line = rows.line_num + (reading.skip_rows or 0)
+                    return f"Line {line} has {len(row)} cells, and the first has {width}"
+        return None
+
+    def _text(self) -> Any:
+        return self.file.open("rt", compression="infer", encoding=self.file.reading.encoding or "utf-8")
 
     @contextmanager
     def _table(self) -> Iterator[Any]:
@@ -92,9 +127,11 @@ class CsvReader(Reader):
     def _readable(self, connection: Any) -> Iterator[str]:
         """A name under which DuckDB reads the file as UTF-8."""
         file = self.file
-        if file.reading.encoding or file.path.lower().endswith((".bz2", ".xz")):
-            text = file.open("rt", compression="infer", encoding=file.reading.encoding or "utf-8")
-            with text, tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as copy:
+        if self._is_copied or file.reading.encoding or file.path.lower().endswith((".bz2", ".xz")):
+            with (
+                self._text() as text,
+                tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".csv") as copy,
+            ):
                 shutil.copyfileobj(text, copy)
                 copy.flush()
                 yield copy.name
@@ -114,5 +151,6 @@ class TsvReader(CsvReader):
         try:
             return super().inspect()
         except duckdb.InvalidInputException:
+            self._is_copied = False
             self._dialect = MappingProxyType({"sep": "\t", "quotechar": "", "escapechar": ""})
             return super().inspect()

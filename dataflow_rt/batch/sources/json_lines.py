@@ -27,7 +27,8 @@ class JsonLinesReader(Reader):
             if rows <= _LINES_FOR_NAMES:
                 names.update(dict.fromkeys(_parse(number, line)[0]))
         if rows and not names:
-            raise OSError(_parse(*next(self._lines()))[1] or "its objects are empty")
+            fault = _parse(*next(self._lines()))[1] or "its objects are empty"
+            raise OSError(f"{fault}; JSON Lines has one whole object on each line, and no array around them")
         return list(names), rows
 
     def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:

@@ -115,7 +115,7 @@ def _inspect(entry: Entry, reader: Reader) -> _Member:
 
 @contextmanager
 def _explained(reader: Reader) -> Iterator[None]:
-    faults = (OSError, EOFError, *reader.faults)
+    faults: tuple[type[Exception], ...] = (OSError, EOFError, *reader.faults)
     try:
         yield
     except faults as cause:
