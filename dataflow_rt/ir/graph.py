@@ -16,12 +16,14 @@ class Operand:
     """A graph input, a constant, or an operation's output.
 
     Inference may also find the value of an output. That is not a constant until folding makes it one.
+    A literal is a constant that the file gives as part of a formula, and not among its weights.
     """
 
     name: str
     type: TensorType
     is_constant: bool = False
     quantization: Quantization | None = None
+    is_literal: bool = False
 
 
 def types_of(operands: Iterable[Operand | None]) -> list[TensorType | None]:

@@ -7,10 +7,12 @@ from functools import reduce
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, dim_max, dim_min, exact_quotient
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import float_dtype, is_integer, number_dtype, promoting
 from dataflow_rt.ops.pointwise import elementwise, on_dims
-from dataflow_rt.ops.registry import Namespace
+from dataflow_rt.ops.registry import Namespace, gradient
 
 
 @elementwise("Add", number_dtype, symbolic=True)
@@ -129,3 +131,59 @@ def absolute(xp: Namespace, x: Array) -> Array:
 @elementwise("Sign", number_dtype)
 def sign(xp: Namespace, x: Array) -> Array:
     return xp.sign(x)
+
+
+@gradient("Add", "Sum", "Mean")
+def _sum_gradient(op: Backward, g: Operand, *terms: Operand) -> Gradients:
+    g = op("Div", g, len(terms)) if op.forward.type == "Mean" else g
+    return [op.summed(g, term) for term in terms]
+
+
+@gradient("Sub")
+def _difference_gradient(op: Backward, g: Operand, a: Operand, b: Operand) -> Gradients:
+    return op.summed(g, a), op("Neg", op.summed(g, b))
+
+
+@gradient("Mul")
+def _product_gradient(op: Backward, g: Operand, a: Operand, b: Operand) -> Gradients:
+    return op.summed(op("Mul", g, b), a), op.summed(op("Mul", g, a), b)
+
+
+@gradient("Div")
+def _quotient_gradient(op: Backward, g: Operand, a: Operand, b: Operand) -> Gradients:
+    scaled = op("Div", g, b)
+    return op.summed(scaled, a), op("Neg", op.summed(op("Mul", scaled, op.y), b))
+
+
+@gradient("Neg")
+def _negative_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return op("Neg", g)
+
+
+@gradient("Pow")
+def _power_gradient(op: Backward, g: Operand, x: Operand, exponent: Operand) -> Gradients:
+    p = op("CastLike", exponent, x)
+    is_square = p.type.value is not None and (p.type.value == 2).all()
+    # At an exponent of 0 the lower power may be infinite, where the slope is 0.
+    lower = x if is_square else op("Pow", x, op("Sub", p, op("Abs", op("Sign", p))))
+    of_exponent = op("Gate", op("Mul", op("Mul", g, op.y), op("Log", x)), x)
+    return op.summed(op("Mul", op("Mul", g, lower), p), x), op(
+        "CastLike", op.summed(of_exponent, p), exponent
+    )
+
+
+@gradient("Min", "Max")
+def _extreme_gradient(op: Backward, g: Operand, *candidates: Operand) -> Gradients:
+    """Candidates that tie share the gradient."""
+    ties = op("Sum", *(op("CastLike", op("Equal", x, op.y), g) for x in candidates))
+    return [op.summed(op.where_equal(op("Div", g, ties), x, op.y), x) for x in candidates]
+
+
+@gradient("Abs")
+def _absolute_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return op("Mul", g, op("Sign", x))
+
+
+@gradient("Sign")
+def _sign_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return None

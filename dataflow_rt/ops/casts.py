@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from dataflow_rt.ir.dims import Undecided
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import is_float, is_integer, promote
 from dataflow_rt.ops.pointwise import elementwise
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, require_choice, same_shape
 
 _POWER_OF_TWO = "float8_e8m0fnu"
@@ -123,3 +125,8 @@ def _bit_cast_dtype(x: TensorType, *, to: np.dtype) -> np.dtype:
 @elementwise("BitCast", _bit_cast_dtype)
 def bit_cast(xp: Namespace, x: Array, *, to: np.dtype) -> Array:
     return x.view(to)
+
+
+@gradient("Cast", "CastLike")
+def _cast_gradient(op: Backward, g: Operand, x: Operand, *_: Operand) -> Gradients:
+    return op("Cast", g, to=x.type.dtype)

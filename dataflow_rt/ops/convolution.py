@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from dataflow_rt.ir.dims import Dim, Shape, differ, product
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import float_dtype, promote
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.backward import Backward, Gradients
+from dataflow_rt.ops.elements import float_dtype, promote, promoted_dtype
+from dataflow_rt.ops.parameters import read_ints, read_sizes
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import leading_axis, require_rank, require_shape
-from dataflow_rt.ops.windows import Window, kernel_of, pad_for, patches, resolve_window, spatial_sizes
+from dataflow_rt.ops.windows import Window, extent, kernel_of, pad_for, patches, resolve_window, spatial_sizes
 from dataflow_rt.ops.working import PRODUCT_BLOCK, blocks
 
 
@@ -105,3 +109,72 @@ def conv(
     if b is not None:
         y += per_channel(promote(b), y.ndim)
     return y.astype(x.dtype, copy=False)
+
+
+def window_between(x: Shape, w: Shape, y: Array | TensorType, conv: Mapping[str, Any]) -> Window:
+    """The window of a Conv with these attributes, checked against the shapes of all three tensors."""
+    window = convolution_window(TensorType(None, x), TensorType(None, w), None, **conv)
+    require_shape("the gradient", y, (x[0], w[0], *window.output))
+    return window
+
+
+def _weights_shape(x: TensorType, g: TensorType, shape: TensorType, *, conv: Mapping[str, Any]) -> Shape:
+    sizes = tuple(read_sizes(shape))
+    window_between(x.shape, sizes, g, conv)
+    return sizes
+
+
+@operator(
+    "ConvWeightGradient",
+    shape=_weights_shape,
+    dtype=lambda x, g, shape: float_dtype(x, g),
+    flops=lambda x, g, shape: 2 * g.shape[0] * product(g.shape[2:]),
+)
+def conv_weight_gradient(
+    xp: Namespace, x: Array, g: Array, shape: Array, *, conv: Mapping[str, Any]
+) -> Array:
+    """The gradient of weights of this shape, from a Conv's input and its result's gradient."""
+    sizes, group = tuple(read_ints(shape)), conv["group"]
+    window, depth = window_between(x.shape, sizes, g, conv), math.prod(sizes[1:])
+    total = xp.zeros((group, sizes[0] // group, depth), promoted_dtype(x.dtype))
+    for images in blocks(xp, len(x), group * depth * math.prod(window.output), PRODUCT_BLOCK):
+        unfolded = xp.moveaxis(patches(xp, pad_for(xp, promote(x[images]), window), window), 0, x.ndim - 1)
+        columns = xp.ascontiguousarray(unfolded).reshape(group, depth, -1)
+        rows = promote(g[images]).swapaxes(0, 1).reshape(*total.shape[:2], -1)
+        total += xp.matmul(rows, columns.swapaxes(1, 2))
+    return total.reshape(sizes).astype(x.dtype, copy=False)
+
+
+def _mirrored_convolution(op: Backward, g: Operand, w: Operand, window: Window, group: int) -> Operand | None:
+    """The input's gradient as a Conv, which has the best kernels, where there are no strides."""
+    spans = [extent(taps, dilation) for taps, dilation in zip(window.kernel, window.dilations, strict=True)]
+    pads = [
+        span - 1 - pad for span, pad in zip(spans * 2, window.pads_before + window.pads_after, strict=True)
+    ]
+    if (
+        set(window.strides) != {1}
+        or not w.type.is_static
+        or not all(isinstance(p, int) and p >= 0 for p in pads)
+    ):
+        return None
+    filters, depth, *kernel = map(int, w.type.shape)
+    axes = list(range(2, w.type.rank))
+    if group == 1:
+        w = op("Transpose", w, perm=(1, 0, *axes))
+    elif filters != group or depth > 1:
+        grouped = op("Transpose", op("Reshape", w, [group, filters // group, depth, -1]), perm=(0, 2, 1, 3))
+        w = op("Reshape", grouped, [group * depth, filters // group, *kernel])
+    mirrored = op("Slice", w, [-1] * len(axes), [-taps - 1 for taps in kernel], axes, [-1] * len(axes))
+    return op("Conv", g, mirrored, dilations=window.dilations, group=group, pads=pads)
+
+
+@gradient("Conv")
+def _conv_gradient(op: Backward, g: Operand, x: Operand, w: Operand, b: Operand | None = None) -> Gradients:
+    conv = dict(op.forward.attributes)
+    window = convolution_window(x.type, w.type, None, **conv)
+    return (
+        _mirrored_convolution(op, g, w, window, conv["group"])
+        or op("ConvInputGradient", g, w, op.sizes(x), conv=conv),
+        op("ConvWeightGradient", x, g, op.sizes(w), conv=conv),
+        op.summed_per_channel(g),
+    )

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dataflow_rt.ir.dims import Dim, Shape, differ, dim_max, is_nonnegative, product
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.convolution import check_groups, per_channel
+from dataflow_rt.ops.backward import Backward, Gradients
+from dataflow_rt.ops.convolution import check_groups, per_channel, window_between
 from dataflow_rt.ops.elements import float_dtype, indexed_dtype, promote, promoting
 from dataflow_rt.ops.parameters import read_sizes
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import leading_axis, require_indices, require_rank, require_shape
 from dataflow_rt.ops.windows import (
     Sizes,
@@ -150,6 +152,13 @@ def conv_transpose(
     window, shape = _conv_transpose_geometry(
         x, w, b, group, kernel_shape, output_padding=output_padding, output_shape=output_shape, **sliding
     )
+    y = _spread_products(xp, x, w, window, shape, group)
+    if b is not None:
+        y += per_channel(b, y.ndim)
+    return y
+
+
+def _spread_products(xp: Namespace, x: Array, w: Array, window: Window, shape: Sizes, group: int) -> Array:
     depth, taps, positions = len(w) // group, math.prod(window.kernel), math.prod(window.output)
     filters = w.shape[1]
     w = w.reshape(group, depth, filters * taps).swapaxes(1, 2)
@@ -161,10 +170,43 @@ def conv_transpose(
             target = y[images, :, part]
             columns = columns.reshape(len(columns), -1, taps, *window.output)
             target[...] = fold(xp, columns, window, shape[2:]).reshape(target.shape)
-    y = y.reshape(shape)
-    if b is not None:
-        y += per_channel(b, y.ndim)
-    return y
+    return y.reshape(shape)
+
+
+@gradient("ConvTranspose")
+def _conv_transpose_gradient(
+    op: Backward, g: Operand, x: Operand, w: Operand, b: Operand | None = None
+) -> Gradients:
+    window, _ = _conv_transpose_geometry(x.type, w.type, None, **op.forward.attributes)
+    # Where the result goes on past the last window, that part came from the bias alone.
+    cut = [0, 0, *[0] * len(window.kernel), 0, 0, *(min(int(pad), 0) for pad in window.pads_after)]
+    reached = op("Pad", g, cut) if any(cut) else g
+    pads = [max(int(pad), 0) for pad in window.pads_before + window.pads_after]
+    group = op.forward.attributes["group"]
+    of_x = op("Conv", reached, w, dilations=window.dilations, group=group, pads=pads, strides=window.strides)
+    conv = dict(op.builder.operations[-1].attributes)
+    return of_x, op("ConvWeightGradient", reached, x, op.sizes(w), conv=conv), op.summed_per_channel(g)
+
+
+def _conv_input_shape(g: TensorType, w: TensorType, shape: TensorType, *, conv: Mapping[str, Any]) -> Shape:
+    sizes = tuple(read_sizes(shape))
+    window_between(sizes, w.shape, g, conv)
+    return sizes
+
+
+@operator(
+    "ConvInputGradient",
+    shape=_conv_input_shape,
+    dtype=lambda g, w, shape: float_dtype(g, w),
+    flops=lambda g, w, shape, *, conv: _conv_transpose_flops(
+        g, w, group=conv["group"], strides=conv["strides"]
+    ),
+)
+@promoting
+def conv_input_gradient(xp: Namespace, g: Array, w: Array, shape: Array, *, conv: Mapping[str, Any]) -> Array:
+    """The ConvTranspose that undoes a Conv, whose input's shape need not be known before a call."""
+    sizes = tuple(read_sizes(shape))
+    return _spread_products(xp, g, w, window_between(sizes, w.shape, g, conv), sizes, conv["group"])
 
 
 def _col2im_geometry(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib import import_module
 
 import numpy as np
 
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import float_dtype, in_blocks, number_dtype, promoting
 from dataflow_rt.ops.pointwise import elementwise
-from dataflow_rt.ops.registry import Namespace
+from dataflow_rt.ops.registry import Namespace, gradient
 
 _NUMPY_NAMES = {
     "Acos": "arccos",
@@ -76,3 +79,23 @@ def erf(xp: Namespace, x: Array) -> Array:
 @promoting
 def reciprocal(xp: Namespace, x: Array) -> Array:
     return 1 / x
+
+
+def _define_gradient(name: str, backward: Callable[[Backward, Operand, Operand], Gradients]) -> None:
+    gradient(name)(backward)
+
+
+for _rule in {
+    "Exp": lambda op, g, x: op("Mul", g, op.y),
+    "Expm1": lambda op, g, x: op("Mul", g, op("Add", op.y, 1)),
+    "Log": lambda op, g, x: op("Div", g, x),
+    "Log1p": lambda op, g, x: op("Div", g, op("Add", x, 1)),
+    "Sqrt": lambda op, g, x: op("Div", g, op("Mul", op.y, 2)),
+    "Reciprocal": lambda op, g, x: op("Neg", op("Mul", op("Mul", g, op.y), op.y)),
+    "Sin": lambda op, g, x: op("Mul", g, op("Cos", x)),
+    "Cos": lambda op, g, x: op("Neg", op("Mul", g, op("Sin", x))),
+    "Tanh": lambda op, g, x: op("Mul", g, op("Sub", 1, op("Mul", op.y, op.y))),
+    "Erf": lambda op, g, x: op("Mul", op("Mul", g, op("Exp", op("Neg", op("Mul", x, x)))), 2 / np.pi**0.5),
+    **dict.fromkeys(("Ceil", "Floor", "Round"), lambda op, g, x: None),
+}.items():
+    _define_gradient(*_rule)

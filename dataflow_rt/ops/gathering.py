@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from operator import index
+from typing import Any
 
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, is_nonnegative
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import indexed_dtype
-from dataflow_rt.ops.parameters import matching_shape, with_size
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.parameters import matching_shape, read_sizes, with_size
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, normalize_axis
 
 
@@ -132,3 +135,49 @@ def _gather_nd_rows(axes: BatchAxes, x: TensorType, indices: TensorType, *, batc
 def gather_nd(xp: Namespace, x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     shape = addressed_shape(x, indices, batch_dims=batch_dims)
     return xp.take(*slice_offsets(xp, x, indices, batch_dims), axis=0).reshape(shape)
+
+
+def _gathered_from(g: Array | TensorType, indices: Array | TensorType, size: Any, *, axis: int) -> Shape:
+    after = axis + len(indices.shape)
+    matching_shape(g.shape[axis:after], indices.shape, "the gradient's sizes and the indices'")
+    return (*g.shape[:axis], *read_sizes(size), *g.shape[after:])
+
+
+@operator("GatherGradient", shape=_gathered_from, dtype=indexed_dtype)
+def gather_gradient(xp: Namespace, g: Array, indices: Array, size: Array, *, axis: int) -> Array:
+    """Sums the slices of g into the places along an axis of `size` that they were gathered from."""
+    shape = _gathered_from(g, indices, size, axis=axis)
+    positions = _positions(xp, indices, shape[axis]).ravel()
+    result = xp.zeros(shape, g.dtype)
+    target = xp.moveaxis(result, axis, 0)
+    slices = xp.moveaxis(g.reshape(with_size(shape, axis, len(positions))), axis, 0)
+    if xp is not np:
+        xp.add.at(target, positions, slices)
+    elif len(positions):  # NumPy's `add.at` goes element by element.
+        order = np.argsort(positions, kind="stable")
+        places, starts = np.unique(positions[order], return_index=True)
+        target[places] = (
+            slices[order] if len(places) == len(order) else np.add.reduceat(slices[order], starts)
+        )
+    return result
+
+
+@gradient("Gather", inputs=1)
+def _gather_gradient(op: Backward, g: Operand, x: Operand, indices: Operand, *, axis: int) -> Gradients:
+    return op("GatherGradient", g, indices, op.size(x, axis), axis=normalize_axis(axis, x.type.rank))
+
+
+@gradient("GatherElements", inputs=1)
+def _gather_elements_gradient(
+    op: Backward, g: Operand, x: Operand, indices: Operand, *, axis: int
+) -> Gradients:
+    return op("ScatterElements", op.filled(x, 0), indices, g, axis=axis, reduction="add")
+
+
+@gradient("GatherND", inputs=1)
+def _gather_nd_gradient(
+    op: Backward, g: Operand, x: Operand, indices: Operand, *, batch_dims: int
+) -> Gradients:
+    if batch_dims:
+        raise ValueError("it has one only where batch_dims is 0")
+    return op("ScatterND", op.filled(x, 0), indices, g, reduction="add")

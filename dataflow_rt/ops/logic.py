@@ -8,10 +8,12 @@ from operator import ge, gt, le, lt
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Undecided, differ
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import bool_dtype, integer_dtype, promote
 from dataflow_rt.ops.pointwise import elementwise, on_dims
-from dataflow_rt.ops.registry import Namespace, Rule
+from dataflow_rt.ops.registry import Namespace, Rule, gradient
 from dataflow_rt.ops.rules import common_dtype, require_choice
 
 
@@ -93,3 +95,9 @@ def _where_dtype(condition: TensorType, a: TensorType, b: TensorType) -> np.dtyp
 @elementwise("Where", _where_dtype, symbolic=True)
 def where(xp: Namespace, condition: Array, a: Array, b: Array) -> Array:
     return xp.where(condition, a, b)
+
+
+@gradient("Where")
+def _where_gradient(op: Backward, g: Operand, condition: Operand, a: Operand, b: Operand) -> Gradients:
+    zero = np.zeros((), g.type.dtype)
+    return None, op.summed(op("Where", condition, g, zero), a), op.summed(op("Where", condition, zero, g), b)

@@ -7,9 +7,11 @@ import math
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, differ
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import float_dtype, integer_dtype, number_dtype, promote
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import (
     BatchAxes,
     batch_at,
@@ -167,3 +169,49 @@ def grouped_matmul(
         part = _product(xp, x[rows], weights[group].T if transB else weights[group])
         y[rows, choices] = part if bias is None else part + promote(bias[group])
     return y
+
+
+def _swapped(op: Backward, x: Operand) -> Operand:
+    rank = x.type.rank
+    return op("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def _product_gradients(op: Backward, g: Operand, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """For operands of rank 2 or more."""
+    of_a = op.summed(op("MatMul", g, _swapped(op, b)), a)
+    if b.type.rank == 2:  # One product over all rows, in place of a stack that is then summed.
+        a, g = op("Flatten", a, axis=-1), op("Flatten", g, axis=-1)
+    return of_a, op.summed(op("MatMul", _swapped(op, a), g), b)
+
+
+@gradient("MatMul")
+def _matmul_gradient(op: Backward, g: Operand, a: Operand, b: Operand) -> Gradients:
+    left, right = a, b
+    if b.type.rank == 1:
+        right, g = op("Unsqueeze", b, [-1]), op("Unsqueeze", g, [-1])
+    if a.type.rank == 1:
+        left, g = op("Unsqueeze", a, [-2]), op("Unsqueeze", g, [-2])
+    of_a, of_b = _product_gradients(op, g, left, right)
+    return op.reshaped(of_a, a), op.reshaped(of_b, b)
+
+
+@gradient("Gemm")
+def _gemm_gradient(
+    op: Backward,
+    g: Operand,
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Gradients:
+    require_rank("A", a.type, 2)
+    left, right = _swapped(op, a) if transA else a, _swapped(op, b) if transB else b
+    scaled = op("Mul", g, alpha)
+    of_a, of_b = _product_gradients(op, scaled, left, right)
+    if transB:  # Made as B lies, so that the update needs no transposition.
+        of_b = op("MatMul", _swapped(op, scaled), left)
+    return _swapped(op, of_a) if transA else of_a, of_b, c and op("Mul", op.summed(g, c), beta)

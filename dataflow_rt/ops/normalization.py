@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.convolution import check_groups, per_channel
 from dataflow_rt.ops.elements import float_dtype, promote, promoting
 from dataflow_rt.ops.parameters import distinct_axes
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import (
     BatchAxes,
     across_axis,
@@ -273,3 +275,89 @@ def mean_variance_normalization(
     count = math.prod(x.shape[axis] for axis in axes)
     centred = x - x.sum(axis=axes, keepdims=True) / count
     return centred / (xp.sqrt((centred * centred).sum(axis=axes, keepdims=True) / count) + epsilon)
+
+
+def per_channel_operand(op: Backward, values: Operand, rank: int) -> Operand:
+    return op("Reshape", values, [-1, *[1] * (rank - 2)])
+
+
+@gradient("BatchNormalization", inputs=3)
+def _batch_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    scale: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
+    *,
+    epsilon: float,
+    training_mode: int,
+) -> Gradients:
+    if training_mode:
+        raise ValueError("it has one only with frozen statistics; export the model in evaluation mode")
+    deviation, rank = op("Sqrt", op("Add", variance, epsilon)), x.type.rank
+    centred = op("Sub", x, per_channel_operand(op, mean, rank))
+    return (
+        op("Mul", g, per_channel_operand(op, op("Div", scale, deviation), rank)),
+        op("Div", op.summed_per_channel(op("Mul", g, centred)), deviation),
+        op.summed_per_channel(g),
+    )
+
+
+def _through_standardizing(
+    op: Backward, g: Operand, x: Operand, axes: list[int], epsilon: float, centres: bool = True
+) -> tuple[Operand, Operand]:
+    """The gradient of x from that of its standardised values, and those values, which are made again."""
+
+    def mean(values: Operand) -> Operand:
+        return op("ReduceMean", values, axes)
+
+    centred = op("Sub", x, mean(x)) if centres else x
+    inverse = op("Reciprocal", op("Sqrt", op("Add", mean(op("Mul", centred, centred)), epsilon)))
+    standard = op("Mul", centred, inverse)
+    rest = op("Sub", g, op("Mul", standard, mean(op("Mul", g, standard))))
+    return op("Mul", op("Sub", rest, mean(g)) if centres else rest, inverse), standard
+
+
+@gradient("LayerNormalization", "RMSNormalization")
+def _layer_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    scale: Operand,
+    bias: Operand | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+) -> Gradients:
+    axes = list(range(normalize_axis(axis, x.type.rank), x.type.rank))
+    centres = op.forward.type == "LayerNormalization"
+    of_x, standard = _through_standardizing(op, op("Mul", g, scale), x, axes, epsilon, centres)
+    return of_x, op.summed(op("Mul", g, standard), scale), bias and op.summed(g, bias)
+
+
+@gradient("GroupNormalization", "InstanceNormalization")
+def _group_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    scale: Operand,
+    bias: Operand,
+    *,
+    epsilon: float,
+    num_groups: int = 0,
+) -> Gradients:
+    scaled = op("Mul", g, per_channel_operand(op, scale, x.type.rank))
+    groups = (op("Reshape", each, [0, num_groups, -1]) for each in (scaled, x))
+    of_x, standard = (
+        op.reshaped(each, x) for each in _through_standardizing(op, next(groups), next(groups), [2], epsilon)
+    )
+    return of_x, op.summed_per_channel(op("Mul", g, standard)), op.summed_per_channel(g)
+
+
+@gradient("LpNormalization")
+def _lp_gradient(op: Backward, g: Operand, x: Operand, *, axis: int, p: int) -> Gradients:
+    norm = op(f"ReduceL{p}", x, [axis])
+    along = op("Mul", op("Sign", x) if p == 1 else op.y, op("ReduceSum", op("Mul", g, op.y), [axis]))
+    return op("Gate", op("Div", op("Sub", g, along), norm), norm)

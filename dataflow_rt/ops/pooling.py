@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, product
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
-from dataflow_rt.ops.elements import float_dtype, number_dtype, promote
-from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import BatchAxes, leading_axis, require_choice
+from dataflow_rt.ops.backward import Backward, Gradients
+from dataflow_rt.ops.elements import float_dtype, indexed_dtype, number_dtype, promote
+from dataflow_rt.ops.folding import fold
+from dataflow_rt.ops.parameters import read_ints, read_sizes
+from dataflow_rt.ops.reductions import spread_gradient
+from dataflow_rt.ops.registry import Namespace, gradient, operator
+from dataflow_rt.ops.rules import BatchAxes, leading_axis, require_choice, require_shape
 from dataflow_rt.ops.windows import Window, pad_for, patches, resolve_window, spatial_sizes
 from dataflow_rt.ops.working import CACHED_BLOCK, blocks
 
@@ -226,3 +232,59 @@ def global_max_pool(xp: Namespace, x: Array) -> Array:
 def global_lp_pool(xp: Namespace, x: Array, *, p: int = 2) -> Array:
     shape = _global_shape(x)
     return ((xp.abs(_planes(x)) ** p).sum(axis=2) ** (1 / p)).reshape(shape).astype(x.dtype, copy=False)
+
+
+def pool_window(shape: Shape, pool: Mapping[str, Any]) -> Window:
+    """The window of a pool with these attributes, over an input of this shape."""
+    names = ("auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides")
+    return _window(TensorType(None, shape), *(pool[name] for name in names))
+
+
+def _unpooled_shape(
+    g: TensorType, x: TensorType, y: TensorType | None = None, *, pool: Mapping[str, Any]
+) -> Shape:
+    for name, pooled in ("the gradient", g), ("the result", y):
+        require_shape(name, pooled, x.shape[:2] + pool_window(x.shape, pool).output)
+    return x.shape
+
+
+@operator("MaxPoolGradient", shape=_unpooled_shape, dtype=float_dtype, flops=lambda *_: 4)
+def max_pool_gradient(xp: Namespace, g: Array, x: Array, y: Array, *, pool: Mapping[str, Any]) -> Array:
+    """Each window's gradient goes to its first maximum."""
+    window = pool_window(x.shape, pool)
+    padded, waiting = pad_for(xp, x, window, -math.inf), xp.ones(y.shape, bool)
+    columns = xp.empty((*y.shape[:2], math.prod(window.kernel), *window.output), g.dtype)
+    for index, tap in enumerate(window.taps()):
+        wins = waiting & (padded[(..., *tap)] == y)
+        columns[:, :, index] = xp.where(wins, g, xp.zeros((), g.dtype))
+        waiting ^= wins
+    return fold(xp, columns, window, x.shape[2:])
+
+
+def _spread_shape(g: TensorType, shape: TensorType, *, pool: Mapping[str, Any]) -> Shape:
+    return _unpooled_shape(g, TensorType(None, tuple(read_sizes(shape))), pool=pool)
+
+
+@operator("AveragePoolGradient", shape=_spread_shape, dtype=indexed_dtype, flops=lambda *_: 4)
+def average_pool_gradient(xp: Namespace, g: Array, shape: Array, *, pool: Mapping[str, Any]) -> Array:
+    sizes = tuple(read_ints(shape))
+    window = pool_window(sizes, pool)
+    shares = g / xp.asarray(window_counts(window, sizes[2:], pool["count_include_pad"]), g.dtype)
+    columns = xp.broadcast_to(shares[:, :, None], (*g.shape[:2], math.prod(window.kernel), *window.output))
+    return fold(xp, columns, window, sizes[2:])
+
+
+@gradient("MaxPool")
+def _max_pool_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return op("MaxPoolGradient", g, x, op.y, pool=dict(op.forward.attributes))
+
+
+@gradient("AveragePool")
+def _average_pool_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return op("AveragePoolGradient", g, op.sizes(x), pool=dict(op.forward.attributes))
+
+
+@gradient("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    kind = "ReduceMax" if op.forward.type == "GlobalMaxPool" else "ReduceMean"
+    return spread_gradient(op, kind, g, x, op.y, np.arange(2, x.type.rank))

@@ -8,11 +8,13 @@ from __future__ import annotations
 import numpy as np
 
 from dataflow_rt.ir.dims import Shape
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import bool_dtype, float_dtype, promote
 from dataflow_rt.ops.generators import like_dtype
 from dataflow_rt.ops.parameters import read_scalar
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, require_rank, same_shape
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
@@ -136,3 +138,15 @@ def dropout(
     # The standard's test cases fix the masks that seeds give: those of NumPy's legacy generator.
     kept = xp.asarray(np.random.RandomState(None if seed is None else seed % 2**32).random(x.shape) >= rate)
     return (promote(x) * kept / (1 - rate)).astype(x.dtype, copy=False), kept
+
+
+@gradient("Dropout", inputs=1)
+def _dropout_gradient(
+    op: Backward, g: Operand, x: Operand, ratio: Operand | None = None, training_mode: Operand | None = None
+) -> Gradients:
+    if training_mode is None or not read_scalar(training_mode.type, "training_mode"):
+        return g
+    if len(op.forward.outputs) < 2:
+        raise ValueError("in training mode it must also give its mask")
+    share = 0.5 if ratio is None else op("Sub", 1, op("CastLike", ratio, g))
+    return op("Div", op("Mul", g, op("CastLike", op.forward.outputs[1], g)), share)

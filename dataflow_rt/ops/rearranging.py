@@ -7,7 +7,9 @@ from operator import index
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, Undecided, differ, dim_min, is_nonnegative
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import indexed_dtype
 from dataflow_rt.ops.parameters import (
     distinct_axes,
@@ -17,7 +19,7 @@ from dataflow_rt.ops.parameters import (
     read_sizes,
     unknown_shape,
 )
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import (
     BatchAxes,
     common_dtype,
@@ -229,3 +231,45 @@ def reverse_sequence(
     times, ends = xp.arange(x.shape[time_axis])[:, None], xp.asarray(lengths)
     sources, rows = xp.where(times < ends, ends - 1 - times, times), xp.arange(len(ends))
     return x[sources, rows] if time_axis == 0 else x[rows[:, None], sources.T]
+
+
+@gradient("Pad", inputs=1)
+def _pad_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    pads: Operand,
+    value: Operand | None = None,
+    axes: Operand | None = None,
+    *,
+    mode: str,
+) -> Gradients:
+    if mode == "constant":
+        return op("Pad", g, op("Neg", pads), None, axes)
+    for axis, margin in enumerate(_margins(x.type.rank, pads.type, axes and axes.type)):
+        if margin != (0, 0):
+            size = op.size(x, axis)
+            positions = op("Range", 0, op("Squeeze", size), 1)
+            sources = op("Pad", positions, op.builder.dimensions(margin), mode=mode)
+            g = op("GatherGradient", g, sources, size, axis=axis)
+    return g
+
+
+@gradient("Tile", inputs=1)
+def _tile_gradient(op: Backward, g: Operand, x: Operand, repeats: Operand) -> Gradients:
+    pairs = op("Concat", op("Unsqueeze", repeats, [1]), op("Unsqueeze", op.sizes(x), [1]), axis=1)
+    copies = op("Reshape", g, op("Reshape", pairs, [-1]), allowzero=1)
+    return op("ReduceSum", copies, np.arange(0, 2 * x.type.rank, 2), keepdims=0)
+
+
+@gradient("DepthToSpace", "SpaceToDepth")
+def _blocks_gradient(op: Backward, g: Operand, x: Operand, *, blocksize: int, mode: str) -> Gradients:
+    inverse = "SpaceToDepth" if op.forward.type == "DepthToSpace" else "DepthToSpace"
+    return op(inverse, g, blocksize=blocksize, mode=mode)
+
+
+@gradient("Trilu", inputs=1)
+def _trilu_gradient(
+    op: Backward, g: Operand, x: Operand, k: Operand | None = None, *, upper: int
+) -> Gradients:
+    return op("Trilu", g, k, upper=upper)

@@ -10,11 +10,13 @@ from operator import index
 import numpy as np
 
 from dataflow_rt.ir.dims import Shape, Undecided
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.arithmetic import divide
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import indexed_dtype, is_integer, number_dtype, promote
 from dataflow_rt.ops.parameters import read_ints, read_scalar, unknown_shape
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, across_axis, normalize_axis
 from dataflow_rt.ops.working import CACHED_BLOCK, blocks
 
@@ -182,3 +184,48 @@ def _running(name: str, step: np.ufunc) -> None:
 
 _running("CumSum", np.add)
 _running("CumProd", np.multiply)
+
+
+@gradient("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2", inputs=1)
+@gradient("ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", inputs=1)
+def _reduction_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    axes: Operand | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int,
+) -> Gradients:
+    reduced = np.array(_reduced_axes(x.type.rank, axes and axes.type, noop_with_empty_axes), np.int64)
+    g, y = (each if keepdims else op("Unsqueeze", each, reduced) for each in (g, op.y))
+    return spread_gradient(op, op.forward.type, g, x, y, reduced)
+
+
+def spread_gradient(op: Backward, kind: str, g: Operand, x: Operand, y: Operand, axes: np.ndarray) -> Operand:
+    """The gradient of a reduction whose result y, like g, has kept its axes."""
+    match kind:
+        case "ReduceMean":
+            count = op("ReduceProd", op("Gather", op.sizes(x), axes), keepdims=0)
+            g = op("Div", g, op("CastLike", count, g))
+        case "ReduceMax" | "ReduceMin":  # Elements that tie share the gradient.
+            hits = op("CastLike", op("Equal", x, y), g)
+            g = op("Mul", hits, op("Div", g, op("ReduceSum", hits, axes, noop_with_empty_axes=1)))
+        case "ReduceL1":
+            g = op("Mul", op("Sign", x), g)
+        case "ReduceL2":
+            g = op("Mul", x, op("Gate", op("Div", g, y), y))
+        case "ReduceSumSquare":
+            g = op("Mul", x, op("Mul", g, 2))
+        case "ReduceLogSum":
+            g = op("Div", g, op("Exp", y))
+        case "ReduceLogSumExp":
+            g = op("Mul", op("Exp", op("Sub", x, y)), g)
+    return op("Expand", g, op.sizes(x))
+
+
+@gradient("CumSum", inputs=1)
+def _running_sum_gradient(
+    op: Backward, g: Operand, x: Operand, axis: Operand, *, exclusive: int, reverse: int
+) -> Gradients:
+    return op("CumSum", g, axis, exclusive=exclusive, reverse=1 - reverse)

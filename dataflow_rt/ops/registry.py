@@ -13,14 +13,20 @@ operands raise ValueError or IndexError; the caller adds the node's name.
 
 A rule takes a `TensorType` for each input, and only the attributes that it names. Rules and `compute`
 may also name `output_count`. A rule that meets something unknown lets `Undecided` escape.
+
+Its gradient stands in the same file, as a function that adds operations to the graph (see backward.py):
+
+    @gradient("Exp")
+    def _exp_gradient(op: Backward, g: Operand, x: Operand) -> Gradients: ...
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -42,6 +48,17 @@ BAD_OPERANDS = (ValueError, IndexError, TypeError, ZeroDivisionError, OverflowEr
 
 def first_dtype(x: TensorType, *_: TensorType | None) -> np.dtype | None:
     return x.dtype
+
+
+class Gradient(NamedTuple):
+    """`rule` takes the first output's gradient, or with `all_outputs` a list, and then the inputs.
+
+    It covers the first `inputs` of them. The others steer the operator, and cannot be trained.
+    """
+
+    rule: Rule
+    inputs: float
+    all_outputs: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +85,7 @@ class Operator:
     """`compute` only re-strides its first input, whatever its dtype, so the output can be a sub-tensor."""
     random: bool = False
     """Never folded or merged."""
+    gradient: Gradient | None = None
 
     def complete_attributes(
         self, inputs: Sequence[object], attributes: Mapping[str, Any], label: str
@@ -114,6 +132,19 @@ def operator(name: str, **rules: Any) -> Callable[[Compute], Compute]:
     def register(compute: Compute) -> Compute:
         _OPERATORS[name] = Operator(name, compute, **rules)
         return compute
+
+    return register
+
+
+def gradient(
+    *names: str, inputs: float = math.inf, all_outputs: bool = False
+) -> Callable[[Compute], Compute]:
+    """Give a gradient to operators that are already defined."""
+
+    def register(rule: Compute) -> Compute:
+        for name in names:
+            _OPERATORS[name] = replace(_OPERATORS[name], gradient=Gradient(rule, inputs, all_outputs))
+        return rule
 
     return register
 

@@ -7,10 +7,12 @@ from operator import index
 import numpy as np
 
 from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, differ, exact_quotient, names_in, product, symbol
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import indexed_dtype
 from dataflow_rt.ops.parameters import distinct_axes, read_ints, read_sizes, unknown_shape
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, any_axis, broadcast_shapes, same_shape
 
 
@@ -178,3 +180,23 @@ def _expanded(x: Array | TensorType, shape: Array | TensorType) -> Shape:
 )
 def expand(xp: Namespace, x: Array, shape: Array) -> Array:
     return xp.broadcast_to(x, _expanded(x, shape))
+
+
+@gradient("Identity")
+def _identity_gradient(op: Backward, g: Operand, x: Operand) -> Gradients:
+    return g
+
+
+@gradient("Reshape", "Flatten", "Squeeze", "Unsqueeze", inputs=1)
+def _reshape_gradient(op: Backward, g: Operand, x: Operand, *_: Operand) -> Gradients:
+    return op.reshaped(g, x)
+
+
+@gradient("Transpose")
+def _transpose_gradient(op: Backward, g: Operand, x: Operand, *, perm: tuple[int, ...] | None) -> Gradients:
+    return op("Transpose", g, perm=perm and np.argsort(distinct_axes(perm, len(perm))).tolist())
+
+
+@gradient("Expand", inputs=1)
+def _expand_gradient(op: Backward, g: Operand, x: Operand, shape: Operand) -> Gradients:
+    return op.summed(g, x)

@@ -8,7 +8,9 @@ from operator import index
 from typing import NamedTuple
 
 from dataflow_rt.ir.dims import Dim, Shape, Sym, Undecided, ceil_div, differ, dim_max, dim_min, unknown
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import indexed_dtype
 from dataflow_rt.ops.parameters import (
     distinct_axes,
@@ -18,7 +20,7 @@ from dataflow_rt.ops.parameters import (
     unknown_shape,
     with_size,
 )
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import BatchAxes, across_axis, all_across_axis, common_dtype, normalize_axis
 
 # Exporters write "to the end" as the largest int64, or the largest int32.
@@ -177,3 +179,37 @@ def _concat_shape(*inputs: TensorType, axis: int) -> Shape:
 @operator("Concat", shape=_concat_shape, dtype=common_dtype, rows=all_across_axis, symbolic=True)
 def concat(xp: Namespace, first: Array, *rest: Array, axis: int) -> Array:
     return xp.concatenate((first, *rest), axis)
+
+
+@gradient("Slice", inputs=1)
+def _slice_gradient(
+    op: Backward,
+    g: Operand,
+    x: Operand,
+    starts: Operand,
+    ends: Operand,
+    axes: Operand | None = None,
+    steps: Operand | None = None,
+) -> Gradients:
+    """Each cut is a Gather of the positions that it leaves."""
+    for place, axis in enumerate(_cut_axes(x.type.rank, starts.type, axes and axes.type)):
+        size = op.size(x, axis)
+        start, end, step = (each and op("Gather", each, [place]) for each in (starts, ends, steps))
+        positions = op("Slice", op("Range", 0, op("Squeeze", size), 1), start, end, None, step)
+        g = op("GatherGradient", g, positions, size, axis=axis)
+    return g
+
+
+@gradient("Split", inputs=1, all_outputs=True)
+def _split_gradient(op: Backward, parts: list[Operand], x: Operand, *_: Operand, axis: int) -> Gradients:
+    joined = op("Concat", *parts, axis=axis)
+    if joined.type.shape == x.type.shape:
+        return joined
+    unused = op("Sub", op.size(x, axis), op.size(joined, axis))  # A node may leave out its last outputs.
+    return op.reshaped(op("Pad", joined, op("Concat", [0], unused, axis=0), None, [axis]), x)
+
+
+@gradient("Concat")
+def _concat_gradient(op: Backward, g: Operand, *parts: Operand, axis: int) -> Gradients:
+    sizes = op("Concat", *(op.size(part, axis) for part in parts), axis=0)
+    return op.builder.add("Split", [g, sizes], {"axis": axis}, outputs=len(parts))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array
+from dataflow_rt.ops.backward import Backward, Gradients
 from dataflow_rt.ops.elements import float_dtype, promote
-from dataflow_rt.ops.registry import Namespace, operator
+from dataflow_rt.ops.registry import Namespace, gradient, operator
 from dataflow_rt.ops.rules import across_axis, normalize_axis, same_shape_along
 from dataflow_rt.ops.working import around_axis, map_blocks
 
@@ -48,3 +50,13 @@ def hardmax(xp: Namespace, x: Array, *, axis: int = -1) -> Array:
         return block.argmax(axis=1)[:, None] == xp.arange(block.shape[1])[:, None]
 
     return _along(xp, first_maximum, x, axis)
+
+
+@gradient("Softmax")
+def _softmax_gradient(op: Backward, g: Operand, x: Operand, *, axis: int) -> Gradients:
+    return op("Mul", op("Sub", g, op("ReduceSum", op("Mul", g, op.y), [axis])), op.y)
+
+
+@gradient("LogSoftmax")
+def _log_softmax_gradient(op: Backward, g: Operand, x: Operand, *, axis: int) -> Gradients:
+    return op("Sub", g, op("Mul", op("Exp", op.y), op("ReduceSum", g, [axis])))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dataflow_rt.frontends.onnx.node import Node, Translated, translates
@@ -15,9 +17,12 @@ def constant(node: Node) -> Translated:
     if len(node.attributes) != 1:
         raise ValueError(f"it needs exactly one value, and has {sorted(node.attributes)}")
     ((kind, value),) = node.attributes.items()
-    return constant_operand(np.asarray(value, _DTYPES.get(kind.removesuffix("s"))), node.outputs[0])
+    array = np.asarray(value, _DTYPES.get(kind.removesuffix("s")))
+    return replace(constant_operand(array, node.outputs[0]), is_literal=True)
 
 
 @translates("Identity")
 def identity(node: Node) -> Translated:
-    return node.inputs
+    """PyTorch stores equal weights once, and names the others this way. In training they part."""
+    (x,) = node.inputs
+    return replace(x, name=node.outputs[0]) if x.is_constant and node.outputs else x
