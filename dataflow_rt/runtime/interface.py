@@ -113,6 +113,8 @@ def _convert_tensor(operand: Operand, value: Any) -> np.ndarray:
             lost = np.isfinite(array) & ~np.isfinite(converted)
         else:
             lost = converted != array
+            if array.dtype.kind == "f" and dtype.kind in "iu":  # Arm saturates, and 2**63 - 1 == 2.0**63.
+                lost |= array >= float(np.iinfo(dtype).max + 1)
     if lost.any():
         raise _refusal(operand, f"the {array.dtype} value {array[lost].flat[0]}")
     return converted
