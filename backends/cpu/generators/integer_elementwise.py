@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.fixed_point import Storage, split_multipliers
-from dataflow_rt.ops.integer_arithmetic import addition_multipliers, is_byte
+from dataflow_rt.ops.integer_arithmetic import HEADROOM_BITS, addition_multipliers, is_byte
 from dataflow_rt.passes.matching import scalar
 
 _BLOCK = 8192
+_LEAST_FRACTION_BITS = 12
 _RANGES_PER_CORE = 4
 
 
@@ -59,9 +61,27 @@ def arithmetic(site: Site) -> None:
         ),
         sign=-attributes.get("subtract", 0),
         multiplier=ints(*shifts[2]),
+        estimate=_estimate(
+            multipliers,
+            [zero + flip for zero in attributes["zero_points"]],
+            attributes.get("subtract", False),
+        ),
         storage=storage_table(attributes["storage"]),
         y=y,
     )
+
+
+def _estimate(multipliers: Sequence[float], zero_points: Sequence[int], subtract: bool) -> np.ndarray:
+    """A line in fixed point that lies just below the sum, and how far below it may be."""
+    *shares, last = multipliers
+    factors = np.array(shares) * (1, -1 if subtract else 1) * last * 2**HEADROOM_BITS
+    shift = 29 - math.ceil(math.log2(256 * abs(factors).sum() + 1))
+    if shift < _LEAST_FRACTION_BITS:
+        return ints(0, 0, 0, 1, 0)  # Always in doubt.
+    factors = np.rint(factors * 2**shift).astype(np.int64)
+    # Each factor is off by half a unit for every step, and each exact rounding by one of its own units.
+    error = 257 + math.ceil(4 * last * 2**shift)
+    return ints(*factors, 2 ** (shift - 1) - error - factors @ zero_points, 2 * error, shift)
 
 
 def _launch_map(site: Site, name: str, **arguments: Any) -> None:

@@ -29,8 +29,8 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_stride,
 )
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
-from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, PANEL, SIGNED_DOT, TILE_ROWS, round_up
-from dataflow_rt.backends.cpu.native.layout import NARROW_TILE_ROWS
+from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, PANEL, SIGNED_DOT, round_up
+from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.packings import Packing
@@ -158,17 +158,17 @@ def _launch_product(
     else:
         name, finish = "scaled_product", _rescaling(site, weights, residual)
 
-    taps, quads = np.tile(left.taps, weights.planes), math.ceil(left.depth / 4)
+    offsets = np.tile((left.taps[:, None] + np.arange(0, left.depth, 4)).ravel(), weights.planes)
     span = columns if period else PANEL
-    unit = NARROW_TILE_ROWS if 2 * round_up(columns, LANES) <= PANEL else TILE_ROWS
+    unit = byte_tile_rows(math.ceil(min(columns, PANEL) / LANES))
     most_rows = max(_BLOCK_SUMS // round_up(min(span, columns), LANES), 2 * unit)
-    cost = math.ceil((4 * quads * len(taps) * _FLOPS_PER_PRODUCT + _FLOPS_PER_SUM) / 2)
+    cost = math.ceil((4 * len(offsets) * _FLOPS_PER_PRODUCT + _FLOPS_PER_SUM) / 2)
     if period:
         blocking = choose_blocking(rows, cost * columns, 1, groups, most_rows, site.cores)
     else:
         blocking = choose_blocking(rows, cost, columns, groups, most_rows, site.cores)
     blocking = blocking._replace(row_unit=unit, row_blocks=min(blocking.row_blocks, math.ceil(rows / unit)))
-    block_rows = blocking.most_rows(rows) + NARROW_TILE_ROWS
+    block_rows = blocking.most_rows(rows) + MOST_BYTE_TILE_ROWS
     sums_bytes = round_up(4 * (block_rows * span + BYTE_LANES), BYTE_LANES)
     launch(
         site,
@@ -181,8 +181,8 @@ def _launch_product(
         sizes=ints(rows, columns, weights.source.shape[1]),
         x=left.x,
         pixels=left.pixels,
-        taps=ints(len(taps), *taps, *np.full(BYTE_LANES, 128, np.uint8).view(np.int64)),
-        quads=quads,
+        offsets=np.concatenate([offsets, [-1], np.full(BYTE_LANES, 128, np.uint8).view(np.int64)]),
+        quads=len(offsets),
         weights=_panels(weights, groups, left),
         span=span,
         sums_bytes=sums_bytes,

@@ -100,6 +100,8 @@ def scaling_table(weights: Weights, channels: np.ndarray, variant: str) -> tuple
         rows = shifts_of(*split_multipliers(multipliers))
         if storage.low >= storage.zero_point and ((rows[1] >= 2) | (rows[0] == 0)).all():
             scaling, rows[1] = Scaling.RECTIFIED, np.maximum(rows[1] - 2, 0)
+        elif ((rows[1] >= 1) | (rows[0] == 0)).all():
+            scaling, rows[1] = Scaling.SHRINKING, np.maximum(rows[1] - 1, 0)
     else:
         real = np.float32 if scaling == Scaling.EVEN else np.float64
         rows = np.resize(

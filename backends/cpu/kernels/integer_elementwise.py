@@ -20,6 +20,7 @@ from dataflow_rt.backends.cpu.kernels.strided import find_block
 from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
+    any_set,
     greatest,
     load_bytes,
     load_widened,
@@ -43,6 +44,14 @@ from dataflow_rt.backends.cpu.native.simd import (
     total,
 )
 from dataflow_rt.ops.integer_arithmetic import HEADROOM_BITS
+
+
+@inline
+def _estimate(a: Words, b: Words, line: Any, doubts: Words) -> tuple[Words, Words]:
+    """A sum in one step. `doubts` gains bits if its error could change how it rounds."""
+    a_factor, b_factor, constant, error, shift = line
+    least = a * a_factor + b * b_factor + constant
+    return least >> shift, doubts | (least ^ (least + error))
 
 
 def arithmetic(multiplies: int) -> Any:
@@ -72,6 +81,7 @@ def arithmetic(multiplies: int) -> Any:
         terms: Ints,
         sign: int,
         multiplier: Ints,
+        estimate: Ints,
         storage: Ints,
         y: Bytes,
     ) -> None:
@@ -82,6 +92,13 @@ def arithmetic(multiplies: int) -> Any:
             (spread(terms[3]), spread(terms[4]), spread(terms[5])),
             spread(sign),
             (spread(multiplier[0]), spread(multiplier[1]), spread(multiplier[2]), spread(multiplier[3])),
+        )
+        line = (
+            spread(estimate[0]),
+            spread(estimate[1]),
+            spread(estimate[2]),
+            spread(estimate[3]),
+            spread(estimate[4]),
         )
         of_a, of_b, of_y = strides, strides + (outer + 2), strides + 2 * (outer + 2)
         for item in range(first, last):
@@ -95,9 +112,14 @@ def arithmetic(multiplies: int) -> Any:
                 for column in range(0, columns, BYTE_LANES):
                     p = operand(left, of_a[outer + 1], column, columns - column, flips)
                     q = operand(right, of_b[outer + 1], column, columns - column, flips)
-                    low = combine(p[0], q[0], numbers), combine(p[1], q[1], numbers)
-                    high = combine(p[2], q[2], numbers), combine(p[3], q[3], numbers)
-                    store_bytes(target + column, stored(*low, *high, limits, False), columns - column)
+                    r, doubts = _estimate(p[0], q[0], line, spread(0))
+                    s, doubts = _estimate(p[1], q[1], line, doubts)
+                    t, doubts = _estimate(p[2], q[2], line, doubts)
+                    u, doubts = _estimate(p[3], q[3], line, doubts)
+                    if multiplies or any_set(doubts >> line[4]):
+                        r, s = combine(p[0], q[0], numbers), combine(p[1], q[1], numbers)
+                        t, u = combine(p[2], q[2], numbers), combine(p[3], q[3], numbers)
+                    store_bytes(target + column, stored(r, s, t, u, limits, False), columns - column)
                 left, right, target = left + of_a[outer], right + of_b[outer], target + of_y[outer]
 
     return combine_blocks

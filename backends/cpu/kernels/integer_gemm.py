@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_VECTORS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import padded
 from dataflow_rt.backends.cpu.kernels.products import locate_block
@@ -24,39 +24,43 @@ from dataflow_rt.backends.cpu.native.compiler import (
     routine,
 )
 from dataflow_rt.backends.cpu.native.integers import Words, bits_as_floats, load_words, spread, to_floats
-from dataflow_rt.backends.cpu.native.layout import NARROW_TILE_ROWS
+from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
 from dataflow_rt.backends.cpu.native.pointers import (
     as_floats,
     as_int32s,
     as_rows,
     is_given,
 )
-from dataflow_rt.backends.cpu.native.quads import add_dot_products, byte_rows
+from dataflow_rt.backends.cpu.native.quads import add_dot_products
 from dataflow_rt.backends.cpu.native.simd import clamp, load, load_some, store_some
-from dataflow_rt.backends.cpu.native.tile import Tile, row_length, store_rows, tile_rows, zero_tile
+from dataflow_rt.backends.cpu.native.tile import (
+    Tile,
+    row_length,
+    row_pointers,
+    store_rows,
+    tile_rows,
+    zero_tile,
+)
 
 
 @inline
 def _sweep(zero: Tile, row: int, least: int, block: Any) -> int:
     """Multiply tiles from `row` on, while at least `least` rows are left. A tile may reach past the last."""
-    table, rows, taps, quads, flip, weights, sums, stride, columns = block
+    table, rows, offsets, flip, weights, sums, stride, columns = block
     while row + least <= rows:
-        tile, w = zero, weights
-        for tap in range(taps[0]):
-            pointers = byte_rows(zero, table + row, taps[1 + tap])
-            for index in range(quads):
-                tile = add_dot_products(tile, pointers, index, flip, w)
-                w += 4 * row_length(zero)
+        tile, w, pointers = zero, weights, row_pointers(zero, table + row, 0)
+        offset = offsets
+        while offset[0] >= 0:  # Given a count, LLVM would unroll this loop, and spill.
+            tile = add_dot_products(tile, pointers, offset[0], flip, w)
+            offset += 1
+            w += 4 * row_length(zero)
         store_rows(tile, as_floats(sums + row * stride), stride, columns)
         row += tile_rows(zero)
     return row
 
 
 def _panel_sweeper(vectors: int) -> Any:
-    tall, single = (
-        zero_tile(NARROW_TILE_ROWS if 2 * vectors <= TILE_VECTORS else TILE_ROWS, vectors),
-        zero_tile(1, vectors),
-    )
+    tall, single = zero_tile(byte_tile_rows(vectors), vectors), zero_tile(1, vectors)
 
     @inline
     def sweep_rows(block: Any) -> None:
@@ -77,28 +81,28 @@ _sweep_panel = _panel_sweeper(TILE_VECTORS)
 
 @inline
 def _multiply(
-    table: Rows, rows: int, taps: Ints, quads: int, flip: Words, weights: Bytes, columns: int, sums: Int32s
+    table: Rows, rows: int, offsets: Ints, quads: int, flip: Words, weights: Bytes, columns: int, sums: Int32s
 ) -> None:
     for column in range(0, columns, PANEL):
-        width, panel = min(PANEL, columns - column), weights + column * taps[0] * quads * 4
-        _sweep_panel(width, (table, rows, taps, quads, flip, panel, sums + column, columns, width))
+        width, panel = min(PANEL, columns - column), weights + column * quads * 4
+        _sweep_panel(width, (table, rows, offsets, flip, panel, sums + column, columns, width))
 
 
 @routine
 def multiply(
-    table: Rows, rows: int, taps: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
+    table: Rows, rows: int, offsets: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
 ) -> None:
-    """`taps` has their number, and then each one's offset from a row's pointer."""
-    _multiply(table, rows, taps, quads, spread(0), weights, columns, sums)
+    """`offsets` says how far past a row's pointer each four bytes of its depth lie, and then has -1."""
+    _multiply(table, rows, offsets, quads, spread(0), weights, columns, sums)
 
 
 @routine
 def multiply_flipped(
-    table: Rows, rows: int, taps: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
+    table: Rows, rows: int, offsets: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
 ) -> None:
-    """For an input whose sign is not the dot product's. A vector of sign bits follows `taps`."""
+    """For an input whose sign is not the dot product's. A vector of sign bits follows `offsets`."""
     # From memory, since LLVM's code generator never finishes with this constant.
-    _multiply(table, rows, taps, quads, load_words(taps + (1 + taps[0])), weights, columns, sums)
+    _multiply(table, rows, offsets, quads, load_words(offsets + (quads + 1)), weights, columns, sums)
 
 
 @inline
@@ -118,7 +122,7 @@ def _point_at_pixels(table: Rows, x: Bytes, pixels: Ints, first: int, count: int
         column, line = 0, line + 1
         if line == lines:
             image, line = image + 1, 0
-    for index in range(NARROW_TILE_ROWS):
+    for index in range(MOST_BYTE_TILE_ROWS):
         table[index] = as_floats(x)
 
 
@@ -143,7 +147,7 @@ def quantized_product(flips: int) -> Any:
         sizes: Ints,
         x: Bytes,
         pixels: Ints,
-        taps: Ints,
+        offsets: Ints,
         quads: int,
         weights: Bytes,
         span: int,
@@ -164,7 +168,7 @@ def quantized_product(flips: int) -> Any:
             while done < columns:
                 width, at = min(span, columns - done), channel + done
                 multiply_block(
-                    table, rows, taps, quads, weights + (packed + done) * taps[0] * quads * 4, width, sums
+                    table, rows, offsets, quads, weights + (packed + done) * quads * 4, width, sums
                 )
                 target = y + (row * y_stride + at)
                 store_scaled(
@@ -195,7 +199,7 @@ def scaled_product(flips: int) -> Any:
         sizes: Ints,
         x: Bytes,
         pixels: Ints,
-        taps: Ints,
+        offsets: Ints,
         quads: int,
         weights: Bytes,
         span: int,
@@ -224,7 +228,7 @@ def scaled_product(flips: int) -> Any:
             for done in range(0, columns, PANEL):
                 width, at = min(PANEL, columns - done), channel + done
                 multiply_block(
-                    table, rows, taps, quads, weights + (packed + done) * taps[0] * quads * 4, width, sums
+                    table, rows, offsets, quads, weights + (packed + done) * quads * 4, width, sums
                 )
                 for offset in range(0, width, LANES):
                     column, count = at + offset, width - offset

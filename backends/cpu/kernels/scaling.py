@@ -95,6 +95,9 @@ def scaled(scaling: int, sums: Words, scales: Any) -> Words:
     if scaling == Scaling.RECTIFIED:
         # Ties below zero do not matter. The table's shift leaves one bit for `stored` to round.
         return halved_high_product(sums, mantissa) >> right_shift
+    if scaling == Scaling.SHRINKING:
+        product = high_product(sums, mantissa)
+        return (product + (product >> 31)) >> right_shift
     if scaling == Scaling.TWICE:
         return scale_twice(sums, mantissa, right_shift, left_shift, limit)
     if scaling == Scaling.EVEN:
@@ -114,7 +117,7 @@ def to_bytes(scaling: int, sums: Any, scales: Any, storage: Any) -> Words:
     """`scaling` must be a constant, so that only its own code is left."""
     a, b = scaled(scaling, sums[0], scales[0]), scaled(scaling, sums[1], scales[1])
     c, d = scaled(scaling, sums[2], scales[2]), scaled(scaling, sums[3], scales[3])
-    return stored(a, b, c, d, storage, scaling == Scaling.RECTIFIED)
+    return stored(a, b, c, d, storage, scaling == Scaling.RECTIFIED or scaling == Scaling.SHRINKING)
 
 
 @inline
@@ -157,6 +160,8 @@ def store_scaled(
     block = (sums, count, width, table, pitch, storage, y, y_stride)
     if scaling == Scaling.RECTIFIED:
         _store_rows(Scaling.RECTIFIED.value, block)
+    elif scaling == Scaling.SHRINKING:
+        _store_rows(Scaling.SHRINKING.value, block)
     elif scaling == Scaling.TWICE:
         _store_rows(Scaling.TWICE.value, block)
     elif scaling == Scaling.EVEN:

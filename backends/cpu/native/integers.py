@@ -178,6 +178,12 @@ def greatest(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def any_set(_: Any, x: Any) -> Any:
+    bits = ir.IntType(32 * LANES)
+    return emitting(types.boolean(words), lambda b, x: b.icmp_unsigned("!=", b.bitcast(x, bits), bits(0)))
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Any:
     return emitting(words(), lambda builder: INT_VECTOR(list(range(LANES))))
 
@@ -256,6 +262,7 @@ _define_arithmetic("add", operator.add, operator.iadd)
 _define_arithmetic("sub", operator.sub, operator.isub)
 _define_arithmetic("mul", operator.mul)
 _define_arithmetic("and_", operator.and_)
+_define_arithmetic("or_", operator.or_)
 _define_arithmetic("xor", operator.xor)
 _define_arithmetic("shl", operator.lshift)
 _define_arithmetic("ashr", operator.rshift)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from dataflow_rt.backends.cpu.host import LANES
+from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS, TILE_VECTORS
 
 # A script has a record for each launch: a header, then a (base, value) pair for each argument. The
 # argument is its value plus the address of that base, which is a tensor of the call, or 0 for base 0.
@@ -63,12 +63,16 @@ class Code(IntEnum):
 
 
 class Scaling(IntEnum):
-    """How sums become bytes: a `Rounding`, or a shorter form of "twice" for layers that end in Relu."""
+    """How sums become bytes: a `Rounding`, or a shorter form of "twice".
+
+    SHRINKING is for multipliers below a half, and RECTIFIED for those below a quarter, before a Relu.
+    """
 
     RECTIFIED = 0
     TWICE = 1
     EVEN = 2
     AWAY = 3
+    SHRINKING = 4
 
 
 # A scaling table has these rows of int32, with an entry for each channel. A float32 multiplier takes the
@@ -78,9 +82,14 @@ BIAS, MANTISSA, RIGHT_SHIFT, LEFT_SHIFT, LIMIT, SCALING_ROWS = range(6)
 # A storage table has these, all as if the bytes were unsigned. FLIP is 128 if they are not.
 ZERO_POINT, LOW, HIGH, FLIP = range(4)
 
-# A tile of byte products that is at most half a panel wide has this many rows, to hide their latency.
-NARROW_TILE_ROWS = 8
 # The search for a row's largest byte keeps its position in the rest of a word.
 LAST_POSITION = 2**23 - 1
 # Elements in an item of a kernel that maps a tensor to another.
 RUN = 1024
+
+MOST_BYTE_TILE_ROWS = 8
+
+
+def byte_tile_rows(vectors: int) -> int:
+    """Narrow tiles of byte products are taller, to hide the latency of each sum."""
+    return MOST_BYTE_TILE_ROWS if 2 * vectors <= TILE_VECTORS else TILE_ROWS

@@ -14,7 +14,6 @@ from numba import types
 from numba.extending import intrinsic
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, IS_X86, LANES, SIGNED_DOT, has_feature
-from dataflow_rt.backends.cpu.native.compiler import TYPES
 from dataflow_rt.backends.cpu.native.integers import (
     BYTES,
     HALVES,
@@ -65,7 +64,7 @@ def dot(_: Any, sums: Any, x: Any, weights: Any) -> Any:
 
 @intrinsic
 def add_dot_products(_: Any, tile: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
-    """tile[r, :] += dot(rows[r][index] ^ flip, weights[:]), on a tile whose bits are words."""
+    """tile[r, :] += dot(the bytes `index` past rows[r] ^ flip, weights[:]), on a tile whose bits are words."""
 
     def emit(builder: Any, acc: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
         weights = builder.bitcast(weights, INT_VECTOR.as_pointer())
@@ -73,8 +72,9 @@ def add_dot_products(_: Any, tile: Any, rows: Any, index: Any, flip: Any, weight
 
         @cache
         def left(row: int) -> Any:
-            source = builder.gep(builder.bitcast(builder.extract_value(rows, row), I32.as_pointer()), [index])
-            return builder.xor(emit_splat(builder, builder.load(source, align=1)), flip)
+            source = builder.gep(builder.bitcast(builder.extract_value(rows, row), BYTE_POINTER), [index])
+            quad = builder.load(builder.bitcast(source, I32.as_pointer()), align=1)
+            return builder.xor(emit_splat(builder, quad), flip)
 
         def element(row: int, column: int) -> Any:
             sums = builder.bitcast(tile.get(builder, acc, row, column), INT_VECTOR)
@@ -173,16 +173,3 @@ def look_up(_: Any, x: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
         )
 
     return emitting(words(*[words] * 5), emit)
-
-
-@intrinsic
-def byte_rows(_: Any, tile: Any, table: Any, shift: Any) -> Any:
-    """One pointer from a table for each row of the tile, moved by `shift` bytes."""
-    pointers = types.UniTuple(TYPES["Bytes"], tile.rows)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        table = builder.bitcast(arguments[1], BYTE_POINTER.as_pointer())
-        rows = [builder.load(builder.gep(table, [I64(row)])) for row in range(tile.rows)]
-        return context.make_tuple(builder, pointers, [builder.gep(row, [arguments[2]]) for row in rows])
-
-    return pointers(tile, table, types.int64), generate
