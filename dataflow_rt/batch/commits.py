@@ -15,7 +15,7 @@ from dataflow_rt.batch.schemas import ERROR, concatenate
 from dataflow_rt.errors import InputError
 
 COMMIT_SECONDS = 2.0
-PART_BYTES = 32 << 20
+PART_BYTES = 16 << 20
 TRIAL_ROWS = 32
 
 

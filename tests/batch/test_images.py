@@ -56,6 +56,30 @@ def test_every_mode_gives_its_colour_and_damage_is_isolated(photos, out):
         assert reason in error
 
 
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "comment": "plain"}])
+def test_plain_jpegs_skip_pillows_parser_and_get_its_pixels(monkeypatch, options):
+    from dataflow_rt.batch.encoders.decoding import open_image
+
+    buffer = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (37, 51, 3), np.uint8)).save(
+        buffer, "jpeg", **options
+    )
+    expected = np.asarray(Image.open(buffer))
+    for length in (1, 30, 400, len(buffer.getvalue()) - 200):
+        with pytest.raises(OSError):
+            open_image(buffer.getvalue()[:length], "RGB", 64).load()
+    monkeypatch.delattr(Image, "open")
+    np.testing.assert_array_equal(open_image(buffer.getvalue(), "RGB", 64), expected)
+
+
+def test_exif_rotation_of_a_jpeg(photos, out):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.tile(np.uint8([0, 0, 255, 255])[:, None], (4, 1, 3))).save(photos / "a.jpg", exif=exif)
+    (result,) = run(pixels_model(), photos, out, fit="stretch", **UNSCALED)["y"]
+    np.testing.assert_allclose(np.array(result)[0, :, 0], [0, 0, 255, 255], atol=20)
+
+
 def test_exif_rotation(photos, out):
     upright = np.random.default_rng(0).integers(0, 255, (4, 4, 3), np.uint8)
     exif = Image.Exif()

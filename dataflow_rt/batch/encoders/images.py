@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,9 +25,6 @@ from dataflow_rt.ir.types import Array
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIDE = 224
 DEFAULT_CROP_FRACTION = 0.875
-# Not all of Pillow's: some of the others start outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_ORIENTATION_TAG = 0x0112
 # A JPEG is decoded at a fraction of its size, as long as this many pixels remain for each that is kept.
 _SPARE_RESOLUTION = 2
 
@@ -115,17 +110,14 @@ class ImageEncoder(Encoder):
             raise InputError(f"cannot read {path}: {reason(cause)}") from cause
 
     def _decode(self, data: Any) -> np.ndarray:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, UnidentifiedImageError
+
+        from dataflow_rt.batch.encoders.decoding import FORMATS, open_image
 
         height, width, channels = self._shape
-        mode = "L" if channels == 1 else "RGB"
+        side = math.ceil(_SPARE_RESOLUTION * max(height, width) / (self._crop_fraction or 1))
         try:
-            image: Any = Image.open(io.BytesIO(data), formats=_formats())
-            side = math.ceil(_SPARE_RESOLUTION * max(height, width) / (self._crop_fraction or 1))
-            image.draft(None, (side, side))
-            if image.getexif().get(_ORIENTATION_TAG, 1) != 1:
-                image = ImageOps.exif_transpose(image)
-            image = _opaque(image, mode)
+            image = open_image(data, "L" if channels == 1 else "RGB", side)
             image = image.resize(
                 (width, height), Image.Resampling[self._interpolation], self._box(*image.size)
             )
@@ -135,7 +127,7 @@ class ImageEncoder(Encoder):
             raise InputError(f"cannot decode the image: {reason(cause)}") from cause
         return np.frombuffer(image.tobytes(), np.uint8).reshape(self._shape)
 
-    def _box(self, width: int, height: int) -> tuple[float, ...] | None:
+    def _box(self, width: int, height: int) -> tuple[float, float, float, float] | None:
         """The middle of the image. Resizing only that gives the pixels of resizing all and then cropping."""
         if self._crop_fraction is None:
             return None
@@ -148,25 +140,6 @@ def _cells(rows: pa.RecordBatch) -> list[Any]:
     """Bytes, paths or None. Hugging Face data sets store a pair of the first two."""
     cells = plain(rows.column(0)).to_pylist()
     return [cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
-
-
-@cache
-def _formats() -> list[str]:
-    """Those that this Pillow has. Finding out loads all of its plugins, once."""
-    from PIL import Image
-
-    Image.init()
-    return [name for name in FORMATS if name in Image.OPEN]
-
-
-def _opaque(image: Any, mode: str) -> Any:
-    from PIL import Image
-
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
 
 
 @dataclass(frozen=True)
