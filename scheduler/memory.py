@@ -46,6 +46,9 @@ class DeviceMemory(Memory, Protocol):
     def in_order(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function for any thread to run, after the device work that this thread has queued."""
 
+    def apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function whose arguments are complete, so that its work can overlap with other threads'."""
+
 
 class HostMemory:
     def allocate(self, nbytes: int) -> np.ndarray:

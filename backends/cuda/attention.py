@@ -88,23 +88,32 @@ def _candidates(
 
 
 def generate_in_steps(products: Products, site: Site) -> None:
-    q, keys, v = (site.input(index, fits=any_strides) for index in range(3))
+    """Scores are float32 whatever the operands are, since they are unscaled when they are stored."""
+    q, keys = (_widened(site, site.input(index, fits=any_strides)) for index in range(2))
     y = site.output(fits=is_dense)
-    scores = site.extra((*y.shape[:-1], keys.shape[-1]), y.dtype)
+    scores = site.extra((*y.shape[:-1], keys.shape[-1]))
     products.emit_matmul(site, q.broadcast_to((*y.shape[:-2], *q.shape[-2:])), keys, scores)
-    reads = [Read(scores), *([Read(site.input(3, fits=any_strides))] if site.has_input(3) else [])]
-    wide = {"to": np.dtype(np.float32), "round_mode": "up"}
-    steps = [ElementStep("Cast", wide, (at,)) for at in range(len(reads))]
+    masks = [site.input(3, fits=any_strides)] if site.has_input(3) else []
+    reads = list(map(Read, (scores, *masks)))
+    steps = [ElementStep("Scale", {"factor": site.attributes["scale"]}, (0,))]
 
     def then(operator: str, *others: int, **attributes: object) -> None:
         steps.append(ElementStep(operator, attributes, (len(reads) + len(steps) - 1, *others)))
 
-    steps.append(ElementStep("Scale", {"factor": site.attributes["scale"]}, (len(reads),)))
-    if site.has_input(3):
-        then("Add", len(reads) + 1)
+    if masks:
+        then("AddMask", 1)
     then("Softmax")
     if site.attributes["nan_to_zero"]:
         then("NaNToZero")
-    then("Cast", **wide | {"to": y.dtype})
-    emit_loop(site, reads, steps, scores)
-    products.emit_matmul(site, scores, v, y)
+    then("Cast", to=y.dtype, round_mode="up")
+    shares = scores if y.dtype == scores.dtype else site.extra(scores.shape, y.dtype)
+    emit_loop(site, reads, steps, shares)
+    products.emit_matmul(site, shares, site.input(2, fits=any_strides), y)
+
+
+def _widened(site: Site, x: Tensor) -> Tensor:
+    if x.dtype == np.float32:
+        return x
+    wide = site.extra(x.shape)
+    emit_loop(site, [Read(x)], [ElementStep("Cast", {"to": wide.dtype, "round_mode": "up"}, (0,))], wide)
+    return wide

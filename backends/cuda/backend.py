@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import cupy
 
-from dataflow_rt.backends.cuda import attention, chains, pooling
+from dataflow_rt.backends.cuda import attention, chains, namespace, pooling
 from dataflow_rt.backends.cuda.functions import Launched, WithHostParameters
 from dataflow_rt.backends.cuda.loops import WIDEST_ROW, copy_launch
 from dataflow_rt.backends.cuda.memory import MEMORY, on_device
@@ -44,7 +45,7 @@ class CudaBackend(Backend):
     fallback = "cpu"
     # While one task computes, others fill their staging, upload and download.
     most_lanes = 4
-    xp = cupy
+    xp: Any = namespace
     memory = MEMORY
 
     def __init__(self, options: Options) -> None:

@@ -58,7 +58,7 @@ class Gemm:
         self._describe("TRANSB", x.column_stride != 1, "i4")
         epilogue = "_".join(["RELU"] * has_relu + ["BIAS"] * has_bias) or "DEFAULT"
         self._describe("EPILOGUE", lt.Epilogue[epilogue], "u4")
-        y = Matrices(x.rows, w.columns, w.columns, 1, x.count, x.rows * w.columns)
+        y = Matrices(x.rows, w.columns, w.columns, 1, x.stack, x.rows * w.columns)
         self._w, self._x, self._y = (self._layout(dtype, matrices) for matrices in (w, x, y))
 
     def candidates(self) -> list[Candidate]:

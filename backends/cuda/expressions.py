@@ -85,8 +85,13 @@ _OF_FLOATS = {
     "Mish": f"tanh({_SOFTPLUS}) * {{0}}",
     "Gelu": "gelu({0})",
 }
-# Steps that only generators write. They keep their input's type.
-OWN_STEPS = {"Activation": "", "Scale": "{0} * {factor}", "NaNToZero": "{0} != {0} ? 0 : {0}"}
+# Steps that only generators write. They keep their first input's type.
+OWN_STEPS = {
+    "Activation": "",
+    "Scale": "{0} * {factor}",
+    "AddMask": "{0} + {1}",
+    "NaNToZero": "{0} != {0} ? 0 : {0}",
+}
 _TANH_GELU = "{0} / (exp(({0} * {0} * F(0.044715) + 1) * {0} * F(-1.5957691216057308)) + 1)"
 _FOLDS = {"Min": "smaller({}, {})", "Max": "larger({}, {})", "Sum": "({} + {})"}
 

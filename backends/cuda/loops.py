@@ -19,7 +19,7 @@ from dataflow_rt.backends.cuda.launching import Kernel, Launch, blocks_for, in_t
 from dataflow_rt.backends.cuda.rewriting import ALONG_ROWS
 from dataflow_rt.ir.types import TensorType
 from dataflow_rt.ops.fused import ElementStep
-from dataflow_rt.ops.registry import find_operator
+from dataflow_rt.ops.registry import Operator, find_operator, first_dtype
 from dataflow_rt.scheduler.tensors import Tensor, merge_axes
 
 # A row stays in registers: this many elements in each thread that shares it.
@@ -153,8 +153,8 @@ class _Writer:
     def compute(self, step: ElementStep) -> None:
         sources = [None if source is None else f"widen(v{source}[chunk].at[i])" for source in step.sources]
         types = [None if source is None else TensorType(self._dtypes[source]) for source in step.sources]
-        operator = find_operator("Identity" if step.operator in OWN_STEPS else step.operator)
-        dtype = operator.apply(operator.dtype, types, step.attributes, 1)
+        rule = first_dtype if step.operator in OWN_STEPS else find_operator(step.operator).dtype
+        dtype = Operator.apply(rule, types, step.attributes, 1)
         dtype = np.dtype(dtype[0] if isinstance(dtype, list) else dtype)
         name = self._name(dtype)
         if step.operator in ALONG_ROWS:

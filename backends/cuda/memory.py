@@ -66,13 +66,16 @@ def allocate_unpooled(nbytes: int) -> Any:
 
 
 class Lease:
-    """What one task at a time runs on: a stream, an arena, and the graphs captured on them."""
+    """What one task at a time runs on: a stream, an arena, and the graphs captured on them.
+
+    It is the block that `allocate_arena` gives, and `data` is where the arena starts.
+    """
 
     # CuPy's pool keeps freed blocks for each stream, so streams are used again and never destroyed.
     _idle_streams: list[Any] = []  # noqa: RUF012
 
     def __init__(self, nbytes: int) -> None:
-        self.arena = allocate_unpooled(nbytes)
+        self.data = allocate_unpooled(nbytes).data
         self.graphs: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
         try:
             self.stream = self._idle_streams.pop()
@@ -231,6 +234,11 @@ class CudaMemory:
             stream.synchronize()
             stream = cupy.cuda.Stream.null
         return _OnStream(function, stream)
+
+    @on_device
+    def apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with own_lease().stream:
+            return function(*arguments)
 
 
 @on_device

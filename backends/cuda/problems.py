@@ -70,5 +70,5 @@ class Matrices(NamedTuple):
     columns: int
     row_stride: int
     column_stride: int
-    count: int = 1
+    stack: int = 1
     matrix_stride: int = 0

@@ -55,16 +55,22 @@ def plan_for_capture(
 
 
 def _first_steps(steps: Sequence[Step], inputs: set[Buffer]) -> list[Step]:
-    """Launches that need only the task's inputs, and so can come before all others."""
+    """Launches that need only the task's inputs. One moves ahead of others only if its result is small."""
     lifetimes = find_lifetimes(steps)
-    return [
-        step
-        for index, step in enumerate(steps)
-        if isinstance(step.function, Launched)
-        and (read := {x.buffer for x in step.inputs if x and x.buffer.constant is None})
-        and read <= inputs
-        and all(lifetimes[x.buffer].first == index for x in step.outputs)
-    ][:_MOST_FIRST_STEPS]
+    small = max((lifetime.nbytes for lifetime in lifetimes.values()), default=0) // 8
+    first: list[Step] = []
+    for index, step in enumerate(steps):
+        read = {x.buffer for x in step.inputs if x and x.buffer.constant is None}
+        written = [lifetimes[x.buffer] for x in step.outputs]
+        can_move = all(lifetime.first == index and lifetime.nbytes <= small for lifetime in written)
+        if (
+            isinstance(step.function, Launched)
+            and read
+            and read <= inputs
+            and (index == len(first) or can_move)
+        ):
+            first.append(step)
+    return first[:_MOST_FIRST_STEPS]
 
 
 def _copies(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Step]:
@@ -133,7 +139,7 @@ class CapturedSequence:
             lease.finish(stream)
 
     def _queue(self, inputs: Sequence[Any], blocks: dict[Buffer, Any], lease: Lease, stream: Any) -> None:
-        bases: dict[Any, int] = {None: 0, "arena": lease.arena.data.ptr}
+        bases: dict[Any, int] = {None: 0, "arena": lease.data.ptr}
         for (tensor, is_plain), value in zip(self._inputs, inputs, strict=True):
             if tensor.is_dynamic:
                 blocks[tensor.buffer] = MEMORY.adopt(value)
@@ -192,7 +198,7 @@ class CapturedSequence:
         if tensor is None:
             return None
         if tensor.buffer in self.plan.offsets:
-            return MEMORY.view(lease.arena, tensor, self.plan.offsets[tensor.buffer])
+            return MEMORY.view(lease, tensor, self.plan.offsets[tensor.buffer])
         block = blocks.get(tensor.buffer, tensor.buffer.constant)
         return block if tensor.is_dynamic else MEMORY.view(block, tensor, 0)
 

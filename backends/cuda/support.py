@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataflow_rt.backends.cuda.expressions import C_TYPES
 from dataflow_rt.ir.graph import Operation
+from dataflow_rt.ops.elements import is_float
 from dataflow_rt.ops.registry import find_operator
 
 # Operators without a kernel of ours whose shared implementation is tested on CuPy.
@@ -22,6 +23,9 @@ ON_CUPY = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# CuPy multiplies stacks of integer matrices as floats, which rounds.
+_ONLY_FLOATS = ("MatMul", "Gemm", "Einsum")
+
 # The inputs of shared implementations that hold axes, sizes or counts.
 _PARAMETERS = {
     "ConstantOfShape": (0,),
@@ -35,10 +39,13 @@ _PARAMETERS = {
 
 def is_supported(operation: Operation) -> bool:
     operator = find_operator(operation.type)
+    dtypes = [x.type.dtype for x in (*operation.operands, *operation.outputs)]
+    if operation.type in _ONLY_FLOATS and not all(dtype is not None and is_float(dtype) for dtype in dtypes):
+        return False
     return (
         (operator.view or operator.elementwise or operation.type in ON_CUPY)
         and operator.compute.__module__.startswith("dataflow_rt.")
-        and all(x.type.dtype in C_TYPES for x in (*operation.operands, *operation.outputs))
+        and all(dtype in C_TYPES for dtype in dtypes)
         and all(is_supported(inner) for body in operation.subgraphs.values() for inner in body.operations)
     )
 

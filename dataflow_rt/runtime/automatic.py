@@ -10,9 +10,12 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from dataflow_rt.cache import cache_errors, cache_folder
 from dataflow_rt.ir.graph import Graph
@@ -34,7 +37,7 @@ from dataflow_rt.runtime.cost_profile import (
     read_profile,
 )
 from dataflow_rt.runtime.engine import Engine
-from dataflow_rt.runtime.model import CompiledModel
+from dataflow_rt.runtime.model import CompiledModel, converted_inputs
 from dataflow_rt.scheduler.memory import HOST
 from dataflow_rt.scheduler.partition import TASK_SECONDS
 from dataflow_rt.scheduler.placement import Job, place_jobs
@@ -43,6 +46,7 @@ from dataflow_rt.scheduler.placement import Job, place_jobs
 Assignment: TypeAlias = tuple[str, ...]
 # A mixture has to win by more than the noise of its timing.
 _MIXTURE_HANDICAP = 1.05
+_MOST_REMEMBERED_SIZES = 4096
 
 
 class AutomaticModel(CompiledModel):
@@ -61,10 +65,28 @@ class AutomaticModel(CompiledModel):
         with cache_errors():
             self._profile = Path(placement.profile or cache_folder("profiles") / f"{self._source.name}.json")
         read_profile(self._profile)  # A bad file is refused now, not at the first call.
-        self._engines: dict[Assignment, Engine] = {}
+        self._on_host = {name for name, backend in backends.items() if backend.memory is HOST}
+        self._engines: dict[tuple[Assignment, bool], Engine] = {}
+        self._by_host_sizes: dict[tuple[int, ...], Engine] = {}
         self._by_size: dict[tuple[int, bool], Engine] = {}
-        super().__init__(self._engine_of(self._alone[0]))
+        super().__init__(self._engine_of(self._alone[0], on_device=True))
         self._choosing = self.engine.program.store
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """A call like an earlier one goes straight to its engine: for a small model, microseconds count."""
+        given = inputs.values() if type(inputs) is dict else [None]
+        sizes = tuple([value.size if type(value) is np.ndarray else -1 for value in given])
+        if engine := self._by_host_sizes.get(sizes):
+            return CompiledModel._execute(self, engine, converted_inputs(engine, inputs))
+        values = converted_inputs(self.engine, inputs)
+        engine = self._engine_for(self.engine, values)
+        if -1 not in sizes and len(self._by_host_sizes) < _MOST_REMEMBERED_SIZES:
+            self._by_host_sizes[sizes] = engine
+        return super()._execute(engine, values)
+
+    def close(self) -> None:
+        self._by_host_sizes.clear()
+        super().close()
 
     def _release(self, engine: Engine) -> None:
         super()._release(engine)
@@ -72,44 +94,48 @@ class AutomaticModel(CompiledModel):
             placed.program.release()
         self._engines.clear()
         self._by_size.clear()
+        self._by_host_sizes.clear()
 
     def _execute(self, engine: Engine, values: list[Array]) -> dict[str, Array]:
+        return super()._execute(self._engine_for(engine, values), values)
+
+    def _engine_for(self, engine: Engine, values: list[Array]) -> Engine:
         elements = sum([getattr(value, "size", 1) for value in values])
         size = (elements.bit_length(), bool(engine.crossing and engine.crossing.is_on_device(values)))
         if size not in self._by_size:
             with self._choosing.lock:
                 if size not in self._by_size:
                     self._choose(size, values)
-        return super()._execute(self._by_size[size], values)
+        return self._by_size[size]
 
     def _choose(self, size: tuple[int, bool], values: list[Array]) -> None:
         key = _digest((self._source.name, self.options, self.options.thread_count, size))
         costs = read_profile(self._profile).get(key, Costs())
         known_runs = len(costs.runs)
-        seconds = {alone: self._seconds(alone, values, costs) for alone in self._alone}
+        seconds = {alone: self._seconds(alone, size[1], values, costs) for alone in self._alone}
         if (mixture := self._schedule(values, costs)) not in seconds:
-            seconds[mixture] = self._seconds(mixture, values, costs) * _MIXTURE_HANDICAP
+            seconds[mixture] = self._seconds(mixture, size[1], values, costs) * _MIXTURE_HANDICAP
         if len(costs.runs) > known_runs:
             add_to_profile(self._profile, key, costs)
-        self._by_size[size] = chosen = self._engine_of(min(seconds, key=seconds.__getitem__))
-        self._engine = self._engine and chosen
+        chosen = min(seconds, key=seconds.__getitem__)
+        self._by_size[size] = self._engine_of(chosen, size[1])
+        self._engine = self._engine and self._engine_of(chosen, on_device=True)
         for engine in self._engines.values():
             if engine not in self._by_size.values():
                 engine.program.release()
 
-    def _seconds(self, assignment: Assignment, values: list[Array], costs: Costs) -> float:
+    def _seconds(self, assignment: Assignment, on_device: bool, values: list[Array], costs: Costs) -> float:
         """The time of a whole call, from the profile if it is there."""
         name = _digest(assignment)
         if name not in costs.runs:
-            engine = self._engine_of(assignment)
+            engine = self._engine_of(assignment, on_device)
             call = partial(super()._execute, engine, values)
             call()
             costs.runs[name] = least_seconds(call)
             for backend, by_node in measure_kernels(engine, values, costs.runs[name]).items():
                 costs.kernels[backend] = by_node | costs.kernels.get(backend, {})
-            costs.transfer = costs.transfer or measure_transfer(
-                engine.crossing.device if engine.crossing else HOST
-            )
+            crossing = self._engine_of(self._alone[0], on_device=True).crossing
+            costs.transfer = costs.transfer or measure_transfer(crossing.device if crossing else HOST)
         return costs.runs[name]
 
     def _schedule(self, values: Sequence[Array], costs: Costs) -> Assignment:
@@ -140,13 +166,18 @@ class AutomaticModel(CompiledModel):
 
         return place_jobs(jobs, transfer, overlap=self.options.executor == "parallel").devices
 
-    def _engine_of(self, assignment: Assignment) -> Engine:
-        if assignment not in self._engines:
+    def _engine_of(self, assignment: Assignment, on_device: bool) -> Engine:
+        """Unless inputs may be `on_device`, an engine that works on the host alone is told of no device."""
+        names = self.options.backends
+        ignores_device = not on_device and {*assignment} <= self._on_host < {*names}
+        if (assignment, ignores_device) not in self._engines:
             choice = dict(zip(self._allowed, assignment, strict=True))
             lowered = lower_placed(self._source.graph, choice.__getitem__, self.options)
+            kept = tuple(name for name in names if name in self._on_host or not ignores_device)
             budget = next((engine.program.budget for engine in self._engines.values()), None)
-            self._engines[assignment] = Engine(store_artifact(lowered), self.options, budget)
-        return self._engines[assignment]
+            engine = Engine(store_artifact(lowered), replace(self.options, backends=kept), budget)
+            self._engines[assignment, ignores_device] = engine
+        return self._engines[assignment, ignores_device]
 
 
 def _digest(value: object) -> str:

@@ -10,12 +10,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dataflow_rt.errors import Error
 from dataflow_rt.ir.graph import Graph, Operand
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.backend import Backend
+from dataflow_rt.lowering.reference import copy_value
 from dataflow_rt.runtime.interface import convert_input
 from dataflow_rt.scheduler.memory import HOST, DeviceMemory
+
+Execute = Callable[[list[Array]], dict[str, Array]]
+
+# From this size, uploading a submitted input is quicker than copying it on the host.
+_LEAST_UPLOADED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,19 @@ class Crossing:
     def run(self, run: Callable[[Sequence[Array]], list[Array]], values: Sequence[Array]) -> list[Array]:
         results = run(self.arrive(values) if self.read_on_host else values)
         return list(map(self.device.adopt if self.is_on_device(values) else self.device.access, results))
+
+    def call_on_copy(self, execute: Execute, values: list[Array]) -> tuple[Any, ...]:
+        """A function and its arguments, for another thread to run on a copy of the values."""
+        if self.is_on_device(values):
+            copies = copy_value(values)
+            return self.device.in_order(execute), copies
+        is_plain = not self.read_on_host and all(isinstance(value, np.ndarray) for value in values)
+        if is_plain and sum(value.nbytes for value in values) >= _LEAST_UPLOADED_BYTES:
+            return self.device.apart, self._to_host, execute, self.device.adopt(values)
+        return execute, copy_value(values)
+
+    def _to_host(self, execute: Execute, values: list[Array]) -> dict[str, Array]:
+        return {name: self.device.access(value) for name, value in execute(values).items()}
 
 
 def find_crossing(graph: Graph, backends: Mapping[str, Backend]) -> Crossing | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from threading import Lock
 from typing import Any, Self
 
@@ -44,7 +45,7 @@ class CompiledModel:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the model's order."""
         engine = self.engine
-        return self._execute(engine, _values(engine, inputs))
+        return self._execute(engine, converted_inputs(engine, inputs))
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
         """Start a run on a copy of the inputs. While the queue is full, this waits."""
@@ -58,7 +59,7 @@ class CompiledModel:
     def task_graph(self, inputs: Mapping[str, Any]) -> tuple[DaskGraph, list[Any]]:
         """A plain Dask graph for any Dask `get`, and the keys of the outputs in the model's order."""
         engine = self.engine
-        values = _values(engine, inputs)
+        values = converted_inputs(engine, inputs)
         return engine.task_graph(engine.parts(signature_of(values)), values)
 
     def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> MemoryPlan:
@@ -95,10 +96,11 @@ class CompiledModel:
 
     def _call_on_copy(self, engine: Engine, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         """A function and its arguments, for another thread."""
-        values = copy_value(_values(engine, inputs))
-        if engine.crossing and engine.crossing.is_on_device(values):
-            return engine.crossing.device.in_order(self._execute), engine, values
-        return self._execute, engine, values
+        if engine.crossing:
+            return engine.crossing.call_on_copy(
+                partial(self._execute, engine), converted_inputs(engine, inputs)
+            )
+        return self._execute, engine, copy_value(converted_inputs(engine, inputs))
 
     async def _await_run(self, call: tuple[Any, ...]) -> dict[str, Array]:
         import asyncio
@@ -142,5 +144,5 @@ class _ArrivedModel(CompiledModel):
         return super().__repr__() if "_engine" in vars(self) else f"<CompiledModel {self._reference.name}>"
 
 
-def _values(engine: Engine, inputs: Mapping[str, Any]) -> list[Array]:
+def converted_inputs(engine: Engine, inputs: Mapping[str, Any]) -> list[Array]:
     return list(map(engine.convert_input, engine.graph.inputs, in_model_order(engine.graph, inputs)))

@@ -177,3 +177,21 @@ def test_what_the_gpu_cannot_run_is_placed_on_the_cpu(cupy):
         assert_close(model.run(inputs), reference(graph, inputs))
         outputs = model.run(inputs | {"x": cupy.asarray(inputs["x"])})
         assert_close(outputs | {"y": outputs["y"].get()}, reference(graph, inputs))
+
+
+def test_a_profile_times_each_function():
+    from dataflow_rt.diagnostics.recording import record
+
+    with dfrt.compile(GRAPH, "cuda") as model:
+        spans = record(model, {"x": normal(5, 64)}, 1).spans
+    assert sum(span.name.startswith("FullyConnected") for span in spans) == 8
+
+
+def test_automatic_placement_takes_inputs_from_either_side(cupy, tmp_path):
+    with dfrt.compile(GRAPH, ["cuda", "cpu"], placement=dfrt.Placement(profile=tmp_path / "costs")) as model:
+        for rows in 1, 1, 30000:
+            inputs = {"x": normal(rows, 64)}
+            expected = reference(GRAPH, inputs)
+            assert_close(model.run(inputs), expected)
+            assert_close(model.submit(inputs).result(), expected)
+            assert_close(on_host(model.run({"x": cupy.asarray(inputs["x"])})), expected)

@@ -37,7 +37,7 @@ INLINE void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b0, u
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : 4) run(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : DEPTH > 32 ? 4 : 5) run(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(16) T tiles[];  // The queries, and then two pairs of keys and values.
     const int queries = a.queries, keys = a.keys, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const unsigned blocks_per_head = (queries + TILE - 1) / TILE, heads = a.heads;
@@ -52,9 +52,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : 4) run(co
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
+    // What is added to all the scores of one key. Keys past the end get no share.
+    __shared__ __align__(8) float of_keys[2][TILE];
+    const MASK_TYPE* const mask = a.mask + start(a.of_mask);
+    auto added_to = [&](int key) { return key >= keys ? -INFINITE : MASK == 1 ? widen(mask[key * a.mask_step]) : 0.f; };
     wait_for_inputs();
     fetch_tile(tiles, a.q + start(a.of_q), a.of_q.position, first_query, queries);
     fetch_keys(0);
+    if (threadIdx.x < TILE) of_keys[0][threadIdx.x] = added_to(threadIdx.x);
 
     // A thread holds two columns in every eight, of rows lane / 4 and lane / 4 + 8 of its warp.
     T* const own_rows = tiles + warp * 16 * PITCH;
@@ -62,13 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : 4) run(co
     float result[DEPTH / 8][4] = {}, largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
     for (int first = 0; first < keys; first += TILE) {
         fetch_keys(first + TILE);
-        float added[TILE / 8][4];
-        UNROLLED for (int j = 0; j < TILE / 8; j++) UNROLLED for (int i = 0; i < 4; i++) {
-            const int key = first + j * 8 + lane % 4 * 2 + i % 2;
-            const int query = MASK == 2 ? min(first_query + warp * 16 + lane / 4 + i / 2 * 8, queries - 1) : 0;
-            const MASK_TYPE* mask = a.mask + start(a.of_mask) + query * a.of_mask.position;
-            added[j][i] = key >= keys ? -INFINITE : MASK ? widen(mask[key * (int)a.mask_step]) : 0.f;
-        }
+        const float added_next = threadIdx.x < TILE ? added_to(first + TILE + threadIdx.x) : 0;
         asm volatile("cp.async.wait_group 1;" ::: "memory");
         __syncthreads();
 
@@ -83,10 +82,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : 4) run(co
                 multiply_add(scores[j + 1], q, pair[2], pair[3]);
             }
         }
+        UNROLLED for (int j = 0; j < TILE / 8; j++) {
+            const float2 added = *(float2*)&of_keys[first / TILE % 2][j * 8 + lane % 4 * 2];
+            UNROLLED for (int i = 0; i < 4; i++) {
+                scores[j][i] = scores[j][i] * scale + (i % 2 ? added.y : added.x);
+                const int key = min(first + j * 8 + lane % 4 * 2 + i % 2, keys - 1);
+                const int query = min(first_query + warp * 16 + lane / 4 + i / 2 * 8, queries - 1);
+                if (MASK == 2) scores[j][i] += widen((mask + query * a.of_mask.position)[key * (int)a.mask_step]);
+            }
+        }
         UNROLLED for (int row = 0; row < 2; row++) {
             float peak = largest[row];
             UNROLLED for (int j = 0; j < TILE / 8; j++) UNROLLED for (int i = 2 * row; i < 2 * row + 2; i++)
-                peak = fmaxf(peak, scores[j][i] = scores[j][i] * scale + added[j][i]);
+                peak = fmaxf(peak, scores[j][i]);
             peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
             peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
             const float shift = peak == -INFINITE ? 0 : peak, fade = quick_exp2((largest[row] - shift) * LOG2_E);
@@ -108,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : 4) run(co
                 multiply_add(result[d + 1], weights, pair[2], pair[3]);
             }
         }
+        if (threadIdx.x < TILE) of_keys[(first / TILE + 1) % 2][threadIdx.x] = added_next;
         __syncthreads();
     }
 
