@@ -41,7 +41,7 @@ def attention(site: Site) -> None:
         scratch_bytes=4 * (floats + round_up(most_queries, LANES)) + POINTER_BYTES * most_queries,
         blocking=blocking.table(),
         most_queries=most_queries,
-        heads=offsets,
+        heads=np.concatenate([offsets, offsets[-1:]]),
         q=q,
         q_stride=q.strides[-2],
         queries=queries,

@@ -13,6 +13,8 @@ from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, round_up
 
 # Items for each core: enough that one which falls behind can be helped.
 _ITEMS_PER_CORE = 4
+# With this many rows, a thread multiplies by its weights for longer than they take to arrive.
+_LEAST_OWN_ROWS = 48
 
 
 class Blocking(NamedTuple):
@@ -55,7 +57,8 @@ def choose_blocking(
 ) -> Blocking:
     """Rows go in blocks of at most `most_rows`, and more cuts are made only to give the cores equal work.
 
-    Each thread reads the whole of the side that is not cut, so it is the larger side that is cut.
+    A thread that keeps to its own rows finds them in its cache from layer to layer, but reads all of the
+    weights. So columns are shared out only where rows are few.
     """
     tiles, panels = math.ceil(rows / TILE_ROWS), math.ceil(columns / panel)
     row_blocks = math.ceil(tiles / max(1, most_rows // TILE_ROWS))
@@ -64,7 +67,7 @@ def choose_blocking(
     wanted = math.ceil(min(cores * (1 if prepares_rows else _ITEMS_PER_CORE), worth) / groups)
     if wanted <= 1 or cores == 1:
         return Blocking(row_blocks, TILE_ROWS, 1, panel, True)
-    if columns > rows and panels >= cores:
+    if columns > rows and panels >= cores and rows < _LEAST_OWN_ROWS * cores:
         column_blocks = min(panels, wanted) if prepares_rows else panels
         if column_blocks % cores:
             row_blocks = max(row_blocks, min(tiles, math.ceil(wanted / column_blocks)))

@@ -8,8 +8,8 @@ The last two terms are summed once for each row and once for each column. Two th
 paired like this and the last third is plain, which keeps two multipliers and two adders all busy.
 
 Adding x to w is accurate only where they are of one size. So the weights are balanced when they are
-packed, and each row is brought to the same size here, all by powers of two. A row that cannot be (all
-zeros, not finite, or of extreme size) takes the plain product.
+packed, and each row is brought to the same size here, all by powers of two. A row that cannot be (not
+finite, or of extreme size) takes the plain product.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, PAI
 from dataflow_rt.backends.cpu.native.pointers import prefetch
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
+    absolute,
     first_lane,
     fma,
     load,
@@ -53,8 +54,7 @@ _blocks = inline(paired_blocks)
 # After each row's elements: minus the sum of its pairs' products, the factor that undoes its scaling,
 # and the first row from this one on that cannot be paired.
 _CORRECTION, _FACTOR, _STOP = PAIRED_PITCH - 1, PAIRED_PITCH - 2, PAIRED_PITCH - 3
-# A prefetch takes a turn from the loads of the weights in use, so there are no more than the next need.
-_STEPS_PER_FETCH = 8
+_LINES_PER_STEP = 3 * PAIRED_PANEL // LANES
 
 
 @inline
@@ -81,17 +81,29 @@ def _balanced(x: Floats, value: Vector, balance: Floats, index: int) -> Vector:
 
 
 @inline
+def _is_zero(x: Floats, third: int) -> bool:
+    sizes = splat(0.0)
+    for index in range(0, third, LANES):
+        for part in range(index, index + 3 * MOST_THIRD, MOST_THIRD):
+            sizes += absolute(load(x + part))
+    return first_lane(total(sizes)) == 0
+
+
+@inline
 def _prepare_rows(work: Floats, left: Any, balance: Floats, start: int, third: int) -> None:
     """Gather one block of each row in thirds, balanced and scaled."""
-    _, _, _, rows, taps, depth = left
+    table, _, shift, rows, taps, depth = left
     length = min(3 * third, taps * depth - start)
     whole = max(0, length - 2 * third) // LANES * LANES
     for row in range(rows):
         x = work + row * PAIRED_PITCH
         source = _block_of_row(left, row, start, length, work + rows * PAIRED_PITCH)
+        upcoming = table[min(row + 4, rows - 1)] + (shift + start) if taps == 1 else source
         squares = others = products = splat(0.0)
         for index in range(0, third, LANES):
             p, rest, count = source + index, length - index, third - index
+            for line in range(3):
+                prefetch(upcoming + (3 * index + line * LANES))
             if index < whole:
                 a, b, c = load(p), load(p + third), load(p + 2 * third)
             else:
@@ -114,7 +126,7 @@ def _prepare_rows(work: Floats, left: Any, balance: Floats, start: int, third: i
                 for part in range(index, index + 3 * MOST_THIRD, MOST_THIRD):
                     store(x + part, load(x + part) * scale)
             x[_CORRECTION], x[_FACTOR] = -x[_CORRECTION] * scale * scale, size
-        else:
+        elif x[_FACTOR] != 0 or not _is_zero(x, third):  # Zeros, as in padding, keep a factor of 0.
             stop, x[_FACTOR] = row, 1
         x[_STOP] = stop
 
@@ -124,17 +136,18 @@ def _sweep(zero: Tile, row: int, stop: int, block: Any) -> int:
     """A block of weights is its columns' corrections, their factors, and three rows for each step."""
     work, _, third, weights, ahead, lines, addends, result = block
     width = row_length(zero)
-    ahead += row // TILE_ROWS * (third // _STEPS_PER_FETCH + 1) * lines * LANES
     while row + tile_rows(zero) <= stop:
         x = rows_at(zero, work + row * PAIRED_PITCH, PAIRED_PITCH)
+        # The first tiles between them fetch the next block, at an even pace.
+        fetched = (row + TILE_ROWS - 1) // TILE_ROWS * lines
+        fetches, following = min(lines, _LINES_PER_STEP - fetched), ahead + fetched * third * LANES
         sums, w = outer_sum(zero, x, _CORRECTION, weights), weights + 2 * width
         for index in range(third):
             sums = add_paired_products(sums, x, index, MOST_THIRD, w)
             w += 3 * width
-            if index % _STEPS_PER_FETCH == 0:
-                for _ in range(lines):
-                    prefetch(ahead)
-                    ahead += LANES
+            for _ in range(fetches):
+                prefetch(following)
+                following += LANES
         finish_tile(scale_tile(sums, x, _FACTOR, weights + width), row, addends, result)
         row += tile_rows(zero)
     return row
@@ -212,8 +225,8 @@ def multiply(
     blocks, third = _blocks(taps * depth)
     height = 2 + 3 * third
     balance = weights + blocks * height * padded(all_columns)
-    tiles = max(rows // TILE_ROWS, 3)
-    lines = (_STEPS_PER_FETCH * 3 * PAIRED_PANEL // LANES + tiles - 1) // tiles
+    tiles = max((rows + TILE_ROWS // 2) // TILE_ROWS, 1)
+    lines = (_LINES_PER_STEP + tiles - 1) // tiles if tiles > 1 else 0
     for index in range(blocks):
         _prepare_rows(
             work,

@@ -12,6 +12,7 @@ from dataflow_rt.backends.cpu.native.pointers import is_given
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     clamp,
+    first_lane,
     fma,
     if_less,
     keep_some,
@@ -21,6 +22,7 @@ from dataflow_rt.backends.cpu.native.simd import (
     maximum,
     splat,
     sqrt,
+    store,
     store_some,
     total,
 )
@@ -76,25 +78,38 @@ def normalize(
 
 
 @inline
-def exponentiate(y: Floats, x: Floats, length: int, scale: float, mask: Floats) -> Vector:
-    """y = exp(s - max(s)), where s = scale * x + mask. Returns the sum of y."""
-    peak = splat(-math.inf)
-    for index in range(0, length, LANES):
-        count = length - index
-        value = load_some(x + index, count) * scale
-        if is_given(mask):
-            value += load_some(mask + index, count)
-        store_some(y + index, value, count)
-        if count < LANES:
-            value = keep_some(value, count, -math.inf)
+def scale_and_mask(y: Floats, x: Floats, length: int, scale: float, mask: Floats) -> float:
+    """y = scale * x + mask. Returns the largest of y."""
+    peak = other = splat(-math.inf)
+    whole = length // LANES * LANES
+    for index in range(0, whole, LANES):
+        value = fma(load(x + index), scale, load(mask + index) if is_given(mask) else splat(0.0))
+        store(y + index, value)
+        peak, other = other, if_less(peak, value, value, peak)
+    rest = length - whole
+    if rest:
+        addend = load_some(mask + whole, rest) if is_given(mask) else splat(0.0)
+        value = keep_some(fma(load_some(x + whole, rest), scale, addend), rest, -math.inf)
+        store_some(y + whole, value, rest)
         peak = if_less(peak, value, value, peak)
-    peak, sums = largest(peak), splat(0.0)
-    for index in range(0, length, LANES):
-        count = length - index
-        value = exp_of_negative(load_some(y + index, count) - peak)
-        store_some(y + index, value, count)
-        sums += keep_some(value, count, 0.0) if count < LANES else value
-    return total(sums)
+    return first_lane(largest(if_less(peak, other, other, peak)))
+
+
+@inline
+def exponentiate(y: Floats, length: int, peak: float) -> float:
+    """y = exp(y - peak). Returns the sum of y."""
+    sums = splat(0.0)
+    whole = length // LANES * LANES
+    for index in range(0, whole, LANES):
+        value = exp_of_negative(load(y + index) - peak)
+        store(y + index, value)
+        sums += value
+    rest = length - whole
+    if rest:
+        value = keep_some(exp_of_negative(load_some(y + whole, rest) - peak), rest, 0.0)
+        store_some(y + whole, value, rest)
+        sums += value
+    return first_lane(total(sums))
 
 
 @inline
@@ -117,7 +132,8 @@ def softmax(
 ) -> None:
     for row in range(first, last):
         target = y + row * y_stride
-        scale_row(target, length, 1.0 / exponentiate(target, x + row * x_stride, length, 1.0, mask))
+        peak = scale_and_mask(target, x + row * x_stride, length, 1.0, mask)
+        scale_row(target, length, 1.0 / splat(exponentiate(target, length, peak)))
 
 
 def reduce(takes_maximum: int) -> Any:
