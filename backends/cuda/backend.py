@@ -51,7 +51,7 @@ class CudaBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._weights = Weights()
-        self._products = Products(self._weights, allows_tf32=options.precision != "float32")
+        self._products = Products(self._weights, allows_tf32=options.precision == "tf32")
 
     def supports(self, operation: Operation) -> bool:
         return is_supported(operation)

@@ -73,6 +73,7 @@ _OF_FLOATS = {
     "IsNaN": "{0} != {0}",
     "LeakyRelu": "{0} < 0 ? {0} * {alpha} : {0}",
     "PRelu": "{0} < 0 ? {0} * {1} : {0}",
+    "Gate": "{1} > 0 ? {0} : F(0)",
     "Elu": "{0} < 0 ? expm1({0}) * {alpha} : {0}",
     "Celu": "{0} < 0 ? expm1({0} / {alpha}) * {alpha} : {0}",
     "Selu": "({0} < 0 ? expm1({0}) * {alpha} : {0}) * {gamma}",

@@ -55,21 +55,19 @@ def plan_for_capture(
 
 
 def _first_steps(steps: Sequence[Step], inputs: set[Buffer]) -> list[Step]:
-    """Launches that need only the task's inputs. One moves ahead of others only if its result is small."""
+    """Launches that need only the task's inputs. Results then live longer, so only one may be large."""
     lifetimes = find_lifetimes(steps)
     small = max((lifetime.nbytes for lifetime in lifetimes.values()), default=0) // 8
     first: list[Step] = []
+    has_large = False
     for index, step in enumerate(steps):
         read = {x.buffer for x in step.inputs if x and x.buffer.constant is None}
         written = [lifetimes[x.buffer] for x in step.outputs]
-        can_move = all(lifetime.first == index and lifetime.nbytes <= small for lifetime in written)
-        if (
-            isinstance(step.function, Launched)
-            and read
-            and read <= inputs
-            and (index == len(first) or can_move)
-        ):
+        is_large = any(lifetime.nbytes > small for lifetime in written)
+        can_move = all(lifetime.first == index for lifetime in written) and not (is_large and has_large)
+        if isinstance(step.function, Launched) and read and read <= inputs and can_move:
             first.append(step)
+            has_large |= is_large
     return first[:_MOST_FIRST_STEPS]
 
 

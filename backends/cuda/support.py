@@ -20,6 +20,7 @@ ON_CUPY = frozenset(
     ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Resize ReverseSequence RoiAlign RotaryEmbedding
     STFT Scan ScatterElements ScatterND Shape Size Softmax SoftmaxCrossEntropyLoss SpaceToDepth TensorScatter
     Tile TopK Trilu
+    AveragePoolGradient ConvInputGradient ConvWeightGradient GatherGradient MaxPoolGradient SumToShape
     """.split()  # noqa: SIM905
 )
 
@@ -31,6 +32,8 @@ _PARAMETERS = {
     "ConstantOfShape": (0,),
     "CumProd": (1,),
     "CumSum": (1,),
+    **dict.fromkeys(("AveragePoolGradient", "SumToShape"), (1,)),
+    **dict.fromkeys(("ConvInputGradient", "ConvWeightGradient", "GatherGradient"), (2,)),
     "Pad": (1, 3),
     "Tile": (1,),
     "TopK": (1,),
@@ -41,6 +44,9 @@ def is_supported(operation: Operation) -> bool:
     operator = find_operator(operation.type)
     dtypes = [x.type.dtype for x in (*operation.operands, *operation.outputs)]
     if operation.type in _ONLY_FLOATS and not all(dtype is not None and is_float(dtype) for dtype in dtypes):
+        return False
+    # CuPy combines updates by atomics, which lack small types, drop NaN and add in no fixed order.
+    if operation.type.startswith("Scatter") and operation.attributes.get("reduction", "none") != "none":
         return False
     return (
         (operator.view or operator.elementwise or operation.type in ON_CUPY)
