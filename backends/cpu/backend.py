@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataflow_rt.backends.cpu.generators import (
     attention,
     convolution,
+    gradients,
     integer_elementwise,
     integer_images,
     integer_products,
@@ -64,6 +65,7 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
     "RMSNormalization": (rows.normalization, _plain_norm),
     "Softmax": (rows.softmax, is_float32),
     **dict.fromkeys(_REDUCTIONS, (rows.reduction, rows.reduced_axes)),
+    **gradients.GENERATORS,
     **integer_products.GENERATORS,
     **integer_images.GENERATORS,
     **integer_elementwise.GENERATORS,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 
 # Whether a kernel can work on a tensor as it lies. A contiguous one must always do.
 Fits: TypeAlias = Callable[[Tensor], bool]
+
+
+class ExtraScope(Enum):
+    """Who may use an extra tensor: its operation's functions, or also those of that operation's gradient."""
+
+    CALL = "call"
+    FORWARD_TO_BACKWARD = "forward to backward"
 
 
 def any_strides(tensor: Tensor) -> bool:
@@ -64,9 +72,22 @@ class Site:
         """Make an output a window on a tensor, in place of asking for one."""
         self._builder.register(self.operation.outputs[index], tensor)
 
-    def extra(self, shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
+    def extra(
+        self, shape: Sequence[int], dtype: Any = np.float32, scope: ExtraScope = ExtraScope.CALL
+    ) -> Tensor:
         """Scratch, planned with the activations. It lives from its first function to its last."""
-        return Tensor.contiguous(f"{self.operation.name} (extra)", dtype, shape)
+        tensor = Tensor.contiguous(f"{self.operation.name} (extra)", dtype, shape)
+        if scope is ExtraScope.FORWARD_TO_BACKWARD:
+            self._builder.kept_for_backward[self.operation.outputs[0]] = tensor
+        return tensor
+
+    def has_backward(self, operator: str) -> bool:
+        """Whether an operation of this type reads the output in the same task, and so can share its extra."""
+        return (operator, self.operation.outputs[0]) in self._builder.readers
+
+    def forward_extra(self, index: int) -> Tensor | None:
+        """The extra tensor that the producer of an input kept for the backward pass, if it did."""
+        return self._builder.kept_for_backward.get(self.operand(index))
 
     def packed(
         self, source: np.ndarray, variant: str, nbytes: int, pack: Callable[[np.ndarray], np.ndarray]

@@ -52,6 +52,8 @@ class TensorBuilder:
         self.backend = backend
         self.steps: list[Step] = []
         self.packings: list[Packing] = []
+        self.kept_for_backward: dict[Operand, Tensor] = {}
+        self.readers = {(operation.type, x) for operation in operations for x in operation.inputs}
         self._store = store
         self._inputs = tuple(inputs.values())
         self._outputs: list[Tensor] = []

@@ -148,8 +148,7 @@ def gather_gradient(xp: Namespace, g: Array, indices: Array, size: Array, *, axi
     """Sums the slices of g into the places along an axis of `size` that they were gathered from."""
     shape = _gathered_from(g, indices, size, axis=axis)
     positions = _positions(xp, indices, shape[axis]).ravel()
-    result = xp.zeros(shape, g.dtype)
-    target = xp.moveaxis(result, axis, 0)
+    target = xp.zeros((shape[axis], *with_size(shape, axis)), g.dtype)
     slices = xp.moveaxis(g.reshape(with_size(shape, axis, len(positions))), axis, 0)
     if xp is not np:
         xp.add.at(target, positions, slices)
@@ -159,7 +158,7 @@ def gather_gradient(xp: Namespace, g: Array, indices: Array, size: Array, *, axi
         target[places] = (
             slices[order] if len(places) == len(order) else np.add.reduceat(slices[order], starts)
         )
-    return result
+    return xp.moveaxis(target, 0, axis)
 
 
 @gradient("Gather", inputs=1)

@@ -37,9 +37,9 @@ def convolution(site: Site) -> None:
     geometry = {name: attributes[name] for name in ("auto_pad", "strides", "dilations", "pads")}
     window = resolve_window(spatial, kernel, **geometry)
     weights = site.operand(1).type.value
-    if weights is not None and depth == 1 and filters == channels > 1:
+    if depth == 1 and filters == channels > 1:
         _depthwise(site, window, weights)
-    elif weights is not None and depth == channels and winograd.pays(window, batch, depth, filters):
+    elif depth == channels and winograd.pays(window, batch, depth, filters, weights is not None):
         winograd.convolve(site, window, weights)
     else:
         _direct(site, window, channels // depth, depth, filters)
@@ -49,15 +49,9 @@ def _direct(site: Site, window: Window, groups: int, depth: int, filters: int) -
     order = channels_last(len(window.kernel) + 2)
     columns = filters // groups
     weights = _direct_weights(site, order, (groups, math.prod(window.kernel) * depth, columns))
-    if groups == 1 and depth < _FEW_CHANNELS and window.kernel[-1] > 1 and window.dilations[-1] == 1:
-        x = _padded_lines(site, site.input(0, order, any_strides), window)
-        depth *= window.kernel[-1]
-        window = replace(window, kernel=(*window.kernel[:-1], 1), pads_before=(*window.pads_before[:-1], 0))
-        is_pointwise = False
-    else:
-        x = site.input(0, order, has_adjacent_columns)
-        keeps_pixels = set(window.kernel + window.strides) == {1} and x.shape[1:-1] == window.output
-        is_pointwise = keeps_pixels and is_matrix(x)
+    x, window, depth = windowed_input(site, window, groups, depth)
+    keeps_pixels = set(window.kernel + window.strides) == {1} and x.shape[1:-1] == window.output
+    is_pointwise = keeps_pixels and is_matrix(x)
     bias, residual, y = epilogue_tensors(site, order)
     launch_product(
         site,
@@ -73,10 +67,23 @@ def _direct(site: Site, window: Window, groups: int, depth: int, filters: int) -
     )
 
 
+def windowed_input(site: Site, window: Window, groups: int, depth: int) -> tuple[Tensor, Window, int]:
+    """The input with its channels last, the window to slide over it, and the depth of a tap."""
+    order = channels_last(len(window.kernel) + 2)
+    if groups > 1 or depth >= _FEW_CHANNELS or window.kernel[-1] == 1 or window.dilations[-1] > 1:
+        return site.input(0, order, has_adjacent_columns), window, depth
+    x = _padded_lines(site, site.input(0, order, any_strides), window)
+    lines = replace(window, kernel=(*window.kernel[:-1], 1), pads_before=(*window.pads_before[:-1], 0))
+    return x, lines, depth * window.kernel[-1]
+
+
 def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, int]) -> Weights:
     groups, depth, columns = shape
     value = site.operand(1).type.value
     if value is None:
+        filters_last = site.input(1, (*order[1:], 0), any_strides)
+        if filters_last.is_contiguous():  # As training keeps them.
+            return pack_now(site, replace(filters_last, shape=shape, strides=(columns, groups * columns, 1)))
         return pack_now(site, replace(site.input(1, order), shape=shape, strides=(columns * depth, 1, depth)))
     return pack_constant(
         site,
@@ -94,18 +101,32 @@ def _padded_lines(site: Site, x: Tensor, window: Window) -> Tensor:
     if not before and not after and x.is_contiguous():
         return x
     padded = site.extra((*x.shape[:axis], before + x.shape[axis] + after, x.shape[-1]))
-    zero = Tensor.contiguous("zero", np.float32, (), np.zeros(4, np.uint8))
     site.permute(x, padded.narrowed(axis, before, x.shape[axis]))
     for start, length in (0, before), (before + x.shape[axis], after):
         if length:
-            margin = padded.narrowed(axis, start, length)
-            site.permute(zero.broadcast_to(margin.shape), margin)
+            fill_with_zeros(site, padded.narrowed(axis, start, length))
     return padded
 
 
-def _depthwise(site: Site, window: Window, weights: np.ndarray) -> None:
-    order = channels_last(weights.ndim)
-    channels, taps = len(weights), math.prod(window.kernel)
+def fill_with_zeros(site: Site, target: Tensor) -> None:
+    zero = Tensor.contiguous("zero", np.float32, (), np.zeros(4, np.uint8))
+    site.permute(zero.broadcast_to(target.shape), target)
+
+
+def _depthwise_weights_now(site: Site, channels: int, taps: int) -> Tensor:
+    w = site.input(1, (*range(1, site.operand(1).type.rank), 0))
+    padded = site.extra((taps, round_up(channels, LANES)))
+    site.permute(replace(w, shape=(taps, channels), strides=(channels, 1)), padded.narrowed(1, 0, channels))
+    if channels % LANES:
+        fill_with_zeros(site, padded.narrowed(1, channels, -channels % LANES))
+    packed = site.extra((padded.shape[1] // LANES, taps, LANES))
+    site.permute(replace(padded, shape=packed.shape, strides=(LANES, padded.shape[1], 1)), packed)
+    return packed
+
+
+def _depthwise(site: Site, window: Window, weights: np.ndarray | None) -> None:
+    order = channels_last(len(window.kernel) + 2)
+    channels, taps = int(site.operand(1).type.shape[0]), math.prod(window.kernel)
 
     def pack(w: np.ndarray) -> np.ndarray:
         padded = np.pad(w.reshape(channels, taps), [(0, -channels % LANES), (0, 0)])
@@ -119,7 +140,9 @@ def _depthwise(site: Site, window: Window, weights: np.ndarray) -> None:
         x,
         window,
         y,
-        weights=site.packed(weights, f"depthwise by {LANES}", 4 * taps * round_up(channels, LANES), pack),
+        weights=_depthwise_weights_now(site, channels, taps)
+        if weights is None
+        else site.packed(weights, f"depthwise by {LANES}", 4 * taps * round_up(channels, LANES), pack),
         bias=bias,
         residual=residual,
         residual_stride=row_stride(residual),

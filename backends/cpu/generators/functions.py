@@ -18,6 +18,7 @@ BINARY = {
     "Max": Code.MAX,
     "Min": Code.MIN,
     "PRelu": Code.PRELU,
+    "Gate": Code.GATE,
 }
 UNARY = {
     "Relu": Code.CLAMP,

@@ -10,9 +10,9 @@ from dataflow_rt.backends.cpu.generators.blocking import Blocking
 from dataflow_rt.backends.cpu.generators.functions import epilogue
 from dataflow_rt.backends.cpu.generators.launching import channels_last, has_adjacent_columns, launch
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
-from dataflow_rt.backends.cpu.generators.weights import pack_constant
+from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
-from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, TILE_ROWS, round_up
+from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, PANEL, TILE_ROWS, round_up
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.windows import Window
@@ -23,18 +23,21 @@ _FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [
 _MEMORY_BOUND_ROWS = 20
 # Transforming one channel of a tile costs as much as multiplying it by this many channels.
 _TRANSFORM_CHANNELS = 12
+# Transforming weights on every call costs as much as multiplying them by this many rows.
+_FILTER_TRANSFORM_ROWS = 48
 
 
 def _tile_counts(window: Window) -> tuple[int, ...]:
     return tuple(math.ceil(size / 4) for size in window.output)
 
 
-def pays(window: Window, batch: int, depth: int, filters: int) -> bool:
+def pays(window: Window, batch: int, depth: int, filters: int, is_constant: bool = True) -> bool:
     if window.kernel != (3, 3) or set(window.strides + window.dilations) != {1}:
         return False
     tiles, pixels = batch * math.prod(_tile_counts(window)), batch * math.prod(window.output)
     weights, channels = depth * round_up(filters, LANES), round_up(depth, LANES) + round_up(filters, LANES)
     cost = 36 * (max(tiles, _MEMORY_BOUND_ROWS) * weights + tiles * channels * _TRANSFORM_CHANNELS)
+    cost += 0 if is_constant else 36 * _FILTER_TRANSFORM_ROWS * weights
     return cost < 0.9 * 9 * max(pixels, _MEMORY_BOUND_ROWS) * weights
 
 
@@ -43,6 +46,27 @@ def _transform_filters(weights: np.ndarray) -> np.ndarray:
     both = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM).astype(np.float32)
     with np.errstate(all="ignore"):
         return both @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
+
+
+def _transform_now(site: Site, depth: int, filters: int) -> Weights:
+    w = site.input(1, (2, 3, 1, 0), has_adjacent_columns)
+    packed = site.extra((36, depth, round_up(filters, LANES)))
+    launch(
+        site,
+        load_kernel("winograd_filters.transform"),
+        depth * math.ceil(filters / PANEL),
+        packed,
+        scratch_bytes=4 * 18 * PANEL,
+        operator="Permute",
+        w=w,
+        line_stride=w.strides[0],
+        column_stride=w.strides[1],
+        depth_stride=w.strides[2],
+        depth=depth,
+        columns=filters,
+        y=packed,
+    )
+    return Weights(packed)
 
 
 def _blocking(tiles: int, depth: int, filters: int, cores: int, panel: int) -> Blocking:
@@ -60,16 +84,19 @@ def _blocking(tiles: int, depth: int, filters: int, cores: int, panel: int) -> B
     return Blocking(row_blocks, 2, column_blocks, panel, False)
 
 
-def convolve(site: Site, window: Window, weights: np.ndarray) -> None:
+def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
     order = channels_last(4)
-    filters, depth = weights.shape[:2]
+    filters, depth = map(int, site.operand(1).type.shape[:2])
     x = site.input(0, order, has_adjacent_columns)
     bias, residual, y = epilogue_tensors(site, order)
     counts = _tile_counts(window)
     inputs = Window((6, 6), (4, 4), (1, 1), window.pads_before, window.pads_after, counts)
     outputs = Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
     tiles = x.shape[0] * math.prod(counts)
-    packed = pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters)
+    if weights is None:
+        packed = _transform_now(site, depth, filters)
+    else:
+        packed = pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters)
     blocking = _blocking(tiles, depth, filters, site.cores, packed.panel)
     most_tiles, most_columns = blocking.most_rows(tiles), blocking.most_columns(filters)
     planes = 36 * (most_tiles * (round_up(depth, LANES) + most_columns) + 3 * LANES)
@@ -80,7 +107,8 @@ def convolve(site: Site, window: Window, weights: np.ndarray) -> None:
         blocking.items,
         y,
         flops=2 * 36 * tiles * depth * filters,
-        scratch_bytes=4 * (packed.work_floats(most_tiles) + planes + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
+        scratch_bytes=4 * (packed.work_floats(most_tiles) + planes + rows)
+        + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
         blocking=blocking.table(),
         work_floats=packed.work_floats(most_tiles),
         most_tiles=most_tiles,

@@ -113,6 +113,8 @@ def _binary(code: int, a: Vector, b: Vector) -> Vector:
         return maximum(a, b)
     if code == Code.MIN:
         return maximum(a * -1.0, b * -1.0) * -1.0
+    if code == Code.GATE:
+        return if_less(0.0, b, a, 0.0)
     return if_less(a, 0.0, a * b, a)
 
 

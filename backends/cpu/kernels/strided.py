@@ -126,7 +126,7 @@ def chain(
         for step in range(steps):
             code, a, b = program[3 * step], program[3 * step + 1], program[3 * step + 2]
             target, stride = values[inputs + step], value_strides[inputs + step]
-            if Code.ADD <= code <= Code.PRELU:
+            if Code.ADD <= code <= Code.PRELU or code == Code.GATE:
                 apply_binary(
                     code,
                     rows,

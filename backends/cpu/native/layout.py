@@ -60,6 +60,15 @@ class Code(IntEnum):
     SWISH = 20
     HARD_SWISH = 21
     CUBE = 22
+    GATE = 23
+
+
+class Spread(IntEnum):
+    """How a window's gradient is shared among its taps, and what the kernel's `shares` then hold."""
+
+    TO_WINNER = 0  # The winning tap, for each pixel and channel.
+    BY_WEIGHT = 1  # A weight for each tap and channel.
+    EVENLY = 2  # A factor for each position in an image.
 
 
 class Scaling(IntEnum):
