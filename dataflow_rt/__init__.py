@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dataflow_rt.errors import Error, ExecutionError, InputError, MemoryLimitError, ModelError
+from dataflow_rt.errors import (
+    DivergenceError,
+    Error,
+    ExecutionError,
+    InputError,
+    MemoryLimitError,
+    ModelError,
+)
 
 if TYPE_CHECKING:
     from dataflow_rt import onnx_backend
@@ -16,11 +23,13 @@ if TYPE_CHECKING:
     from dataflow_rt.ops.custom import register_operator
     from dataflow_rt.runtime.compiler import compile
     from dataflow_rt.runtime.model import CompiledModel
+    from dataflow_rt.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CompiledModel",
+    "DivergenceError",
     "Error",
     "ExecutionError",
     "Graph",
@@ -29,6 +38,7 @@ __all__ = [
     "MemoryLimitError",
     "ModelError",
     "Placement",
+    "Trainer",
     "compile",
     "load",
     "onnx_backend",
@@ -43,6 +53,7 @@ _HOME_OF = {
     "Graph": "ir.graph",
     "GraphBuilder": "ir.builder",
     "Placement": "lowering.placement",
+    "Trainer": "training.trainer",
     "compile": "runtime.compiler",
     "load": "frontends.loading",
     "predict": "batch.predict",

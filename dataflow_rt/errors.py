@@ -2,7 +2,7 @@
 
 from dataflow_rt.scheduler.errors import Error, MemoryLimitError
 
-__all__ = ["Error", "ExecutionError", "InputError", "MemoryLimitError", "ModelError"]
+__all__ = ["DivergenceError", "Error", "ExecutionError", "InputError", "MemoryLimitError", "ModelError"]
 
 
 class ModelError(Error):
@@ -15,3 +15,7 @@ class InputError(Error):
 
 class ExecutionError(Error):
     """An operation failed on the data that it was given."""
+
+
+class DivergenceError(Error):
+    """A step of training gave numbers that are not finite, and so was not taken."""

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dataflow_rt.errors import Error
+
 DRAFT_PREFIX = ".writing-"
 
 
@@ -18,3 +20,15 @@ def replacing(path: Path) -> Iterator[Path]:
         draft = Path(folder, path.name)
         yield draft
         os.replace(draft, path)
+
+
+@contextmanager
+def replacing_durably(path: Path) -> Iterator[Path]:
+    """For what cannot be made again: the draft is on the disk before it takes the old file's place."""
+    try:
+        with replacing(path) as draft:
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+    except OSError as cause:
+        raise Error(f"cannot write {path}: {cause.strerror or cause}") from cause

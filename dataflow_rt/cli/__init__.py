@@ -13,7 +13,7 @@ from importlib import import_module
 
 from dataflow_rt import Error, __version__
 
-COMMANDS = ("run", "batch", "inspect", "profile", "bench")
+COMMANDS = ("run", "batch", "inspect", "profile", "bench", "train")
 
 FAILED = 1
 INTERRUPTED = 130

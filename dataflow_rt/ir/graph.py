@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,16 @@ class Operand:
     is_constant: bool = False
     quantization: Quantization | None = None
     is_literal: bool = False
+
+
+def unique_name(wanted: str, taken: Counter[str]) -> str:
+    """`wanted`, numbered if need be, since operands may share a name. It joins `taken`."""
+    name = wanted
+    while taken[name]:
+        taken[wanted] += 1
+        name = f"{wanted}_{taken[wanted]}"
+    taken[name] += 1
+    return name
 
 
 def types_of(operands: Iterable[Operand | None]) -> list[TensorType | None]:

@@ -87,6 +87,11 @@ class Operator:
     """Never folded or merged."""
     gradient: Gradient | None = None
 
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """Each attribute's default, which is `inspect.Parameter.empty` where it has none."""
+        return _signature(self.compute).keywords
+
     def complete_attributes(
         self, inputs: Sequence[object], attributes: Mapping[str, Any], label: str
     ) -> dict[str, Any]:
