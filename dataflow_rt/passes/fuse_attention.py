@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataflow_rt.ir.graph import Operand, Operation
+from dataflow_rt.ops.rules import broadcast_shapes
 from dataflow_rt.passes.matching import either_way, factors_of, is_float, scalar
 from dataflow_rt.passes.rewriting import Replacement, Rewriter, pattern
 
@@ -59,4 +60,14 @@ def _never_widens(mask: Operand | None, scores: Operand) -> bool:
     return (rows in (1, queries) or is_lost) and (positions != 1 or columns == 1)
 
 
-ATTENTION_FUSIONS = (attention,)
+@pattern("FusedAttention")
+def mask_of_zeros(graph: Rewriter, operation: Operation) -> Replacement:
+    """Exporters write one for a model that has no mask."""
+    expand = graph.producer(operation.input(3), "Expand")
+    if expand is None or scalar(expand.operands[0]) != 0:
+        return None
+    heads = broadcast_shapes(*(x.type.shape[:-2] for x in operation.operands[:3]))
+    return graph.redo(operation, {3: None}) if heads == operation.outputs[0].type.shape[:-2] else None
+
+
+ATTENTION_FUSIONS = (attention, mask_of_zeros)

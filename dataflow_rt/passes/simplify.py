@@ -87,6 +87,11 @@ def times_one(graph: Rewriter, operation: Operation) -> Replacement:
     return x if scalar(factor) == 1 and keeps_shape(operation, x) else None
 
 
+@pattern("Concat")
+def concat_of_one(graph: Rewriter, concat: Operation) -> Replacement:
+    return concat.operands[0] if len(concat.operands) == 1 else None
+
+
 @pattern("Conv")
 def padding_before_conv(graph: Rewriter, conv: Operation) -> Replacement:
     pad = graph.sole_producer(conv.operands[0], "Pad")
@@ -114,5 +119,6 @@ SIMPLIFICATIONS = (
     explicit_reshape,
     transposes,
     times_one,
+    concat_of_one,
     padding_before_conv,
 )
