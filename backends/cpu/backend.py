@@ -7,10 +7,14 @@ from collections.abc import Callable
 from dataflow_rt.backends.cpu.generators import (
     attention,
     convolution,
+    copies,
+    elements,
     gradients,
+    indexing,
     integer_elementwise,
     integer_images,
     integer_products,
+    lines,
     matmul,
     pooling,
     recurrent,
@@ -33,6 +37,7 @@ from dataflow_rt.lowering.generate import is_static
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.registry import find_operator
 from dataflow_rt.options import Options
+from dataflow_rt.passes.decompose import decompose
 from dataflow_rt.passes.fuse_elementwise import fuse_elementwise
 from dataflow_rt.scheduler.function import IFunction
 from dataflow_rt.scheduler.plan import TaskPlan
@@ -66,6 +71,10 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
     "Softmax": (rows.softmax, is_float32),
     **dict.fromkeys(_REDUCTIONS, (rows.reduction, rows.reduced_axes)),
     **gradients.GENERATORS,
+    **copies.GENERATORS,
+    **elements.GENERATORS,
+    **indexing.GENERATORS,
+    **lines.GENERATORS,
     **integer_products.GENERATORS,
     **integer_images.GENERATORS,
     **integer_elementwise.GENERATORS,
@@ -84,6 +93,7 @@ class CpuBackend(Backend):
         self.team = Team(options.thread_count)
 
     def rewrite(self, graph: Graph) -> Graph:
+        graph = decompose(graph)
         return mark_dense_weights(fuse_elementwise(graph, strided.joins_chain))
 
     def kernel_generator(self, operation: Operation) -> KernelGenerator | None:

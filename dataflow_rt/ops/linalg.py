@@ -33,7 +33,7 @@ def _labels(term: str, rank: int | None, widest: int = 0) -> list[str]:
     return [*before, *map(str, range(-hidden, 0)), *after]
 
 
-def _contraction(equation: str, shapes: list[Shape]) -> _Contraction:
+def parse_equation(equation: str, shapes: list[Shape]) -> _Contraction:
     left, arrow, right = "".join(equation.split()).partition("->")
     if len(written := left.split(",")) != len(shapes):
         raise ValueError(f"{equation!r} has {len(written)} terms, for {len(shapes)} operands")
@@ -53,18 +53,18 @@ def _contraction(equation: str, shapes: list[Shape]) -> _Contraction:
 
 
 def _einsum_shape(*inputs: TensorType, equation: str) -> Shape:
-    _, output, sizes = _contraction(equation, [x.shape for x in inputs])
+    _, output, sizes = parse_equation(equation, [x.shape for x in inputs])
     return tuple(sizes[label] for label in output)
 
 
 def _einsum_flops(*inputs: TensorType, equation: str) -> Dim:
-    _, output, sizes = _contraction(equation, [x.shape for x in inputs])
+    _, output, sizes = parse_equation(equation, [x.shape for x in inputs])
     return len(inputs) * product(size for label, size in sizes.items() if label not in output)
 
 
 def _einsum_rows(axes: BatchAxes, *inputs: TensorType, equation: str) -> bool:
     """One label stands for the batch, wherever it is not broadcast, and it survives."""
-    terms, output, sizes = _contraction(equation, [x.shape for x in inputs])
+    terms, output, sizes = parse_equation(equation, [x.shape for x in inputs])
     batch, *others = {term[axis] for term, axis in zip(terms, axes, strict=True) if axis is not None}
     if others or batch not in output:
         return False
@@ -79,7 +79,7 @@ def _einsum_rows(axes: BatchAxes, *inputs: TensorType, equation: str) -> bool:
 @operator("Einsum", shape=_einsum_shape, dtype=number_dtype, rows=_einsum_rows, flops=_einsum_flops)
 @promoting
 def einsum(xp: Namespace, first: Array, *rest: Array, equation: str) -> Array:
-    terms, output, sizes = _contraction(equation, [x.shape for x in (first, *rest)])
+    terms, output, sizes = parse_equation(equation, [x.shape for x in (first, *rest)])
     number = {label: i for i, label in enumerate(sizes)}
     arguments = []
     for x, term in zip((first, *rest), terms, strict=True):

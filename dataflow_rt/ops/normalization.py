@@ -211,6 +211,15 @@ def instance_normalization(
     return group_normalization(xp, x, scale, bias, num_groups=int(_channels(x)) or 1, epsilon=epsilon)
 
 
+@operator("ChannelMoments", shape=lambda x: [x.shape[:2]] * 2, dtype=float_dtype, rows=leading_axis)
+def channel_moments(xp: Namespace, x: Array) -> tuple[Array, Array]:
+    """The mean and the variance of each channel of each image. Only the compiler emits it."""
+    rows = promote(x).reshape(math.prod(x.shape[:2]), math.prod(x.shape[2:]))
+    mean = rows.sum(axis=1, keepdims=True) / rows.shape[1]
+    mean, variance = (s.reshape(x.shape[:2]).astype(x.dtype) for s in (mean, _mean_square(xp, rows - mean)))
+    return mean, variance
+
+
 def _lrn_shape(x: TensorType, *, size: int) -> Shape:
     _channels(x)
     if size < 1:

@@ -35,7 +35,9 @@ def _zero(dtype: np.dtype) -> np.ndarray:
     return np.asarray("" if dtype.hasobject else 0, dtype)
 
 
-def _margins(rank: int, pads: Array | TensorType, axes: Array | TensorType | None) -> list[tuple[Dim, Dim]]:
+def pad_margins(
+    rank: int, pads: Array | TensorType, axes: Array | TensorType | None
+) -> list[tuple[Dim, Dim]]:
     """What is added before and after each axis."""
     padded = range(rank) if axes is None else distinct_axes(read_ints(axes), rank)
     if differ(pads.size, 2 * len(padded)):
@@ -69,7 +71,7 @@ def _pad_shape(
     mode: str,
 ) -> Shape:
     try:
-        return _padded(x.shape, _margins(x.rank, pads, axes), mode)
+        return _padded(x.shape, pad_margins(x.rank, pads, axes), mode)
     except Undecided:
         return unknown_shape(x.rank)
 
@@ -96,7 +98,7 @@ def _pad_rows(
 ) -> bool:
     if batch_axes[0] is None or any(axis is not None for axis in batch_axes[1:]):
         return False
-    return _margins(x.rank, pads, axes)[batch_axes[0]] == (0, 0)
+    return pad_margins(x.rank, pads, axes)[batch_axes[0]] == (0, 0)
 
 
 @operator("Pad", shape=_pad_shape, dtype=_pad_dtype, rows=_pad_rows)
@@ -104,7 +106,7 @@ def pad(
     xp: Namespace, x: Array, pads: Array, value: Array = None, axes: Array = None, *, mode: str = "constant"
 ) -> Array:
     """Negative pads crop, and that comes first."""
-    margins = _margins(x.ndim, pads, axes)
+    margins = pad_margins(x.ndim, pads, axes)
     shape = _padded(x.shape, margins, mode)
     kept = x[(*(slice(max(-before, 0), min(after, 0) or None) for before, after in margins), ...)]
     if mode != "constant":
@@ -246,7 +248,7 @@ def _pad_gradient(
 ) -> Gradients:
     if mode == "constant":
         return op("Pad", g, op("Neg", pads), None, axes)
-    for axis, margin in enumerate(_margins(x.type.rank, pads.type, axes and axes.type)):
+    for axis, margin in enumerate(pad_margins(x.type.rank, pads.type, axes and axes.type)):
         if margin != (0, 0):
             size = op.size(x, axis)
             positions = op("Range", 0, op("Squeeze", size), 1)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +19,11 @@ from dataflow_rt.ops.registry import Namespace, operator
 from dataflow_rt.ops.rules import BatchAxes, require_choice, require_shape
 from dataflow_rt.ops.working import CACHED_BLOCK, blocks
 
-_CROP = "tf_crop_and_resize"
+CROP = "tf_crop_and_resize"
 # The last of these was dropped at opset 13, and has no equal among the others.
 _TRANSFORMATIONS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
-    *(_CROP, "tf_half_pixel_for_nn"),
+    *(CROP, "tf_half_pixel_for_nn"),
 )
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -104,7 +103,7 @@ def _shape(
     keep_aspect_ratio_policy: str,
 ) -> Shape:
     resized = _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
-    if coordinate_transformation_mode == _CROP:
+    if coordinate_transformation_mode == CROP:
         require_shape("roi", roi, (2 * len(resized),))
     return _new_shape(x.shape, resized)
 
@@ -131,8 +130,8 @@ def _dtype(
     require_choice(
         "keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller"
     )
-    if coordinate_transformation_mode == _CROP and roi is None:
-        raise ValueError(f"{_CROP} needs a roi")
+    if coordinate_transformation_mode == CROP and roi is None:
+        raise ValueError(f"{CROP} needs a roi")
     if mode != "nearest" and x.dtype is not None and not is_number(x.dtype):
         raise ValueError(f"{x.dtype} can only be resized in nearest mode")
     integer_dtype(sizes)
@@ -153,7 +152,7 @@ def _rows(
     if batch[0] is None or any(axis is not None for axis in batch[1:]):
         return False
     return all(
-        axis.new_size == axis.size and coordinate_transformation_mode != _CROP
+        axis.new_size == axis.size and coordinate_transformation_mode != CROP
         for axis in _resized_axes(x, scales, sizes, axes, keep_aspect_ratio_policy)
         if axis.index == batch[0]
     )
@@ -165,7 +164,7 @@ def _positions(
     """Where in the input each output index lies."""
     index, size, new_size = np.arange(axis.new_size, dtype=real), real(axis.size), real(axis.new_size)
     scale = new_size / size if axis.scale is None else real(axis.scale)
-    if transformation == _CROP:
+    if transformation == CROP:
         start, end = map(real, crop)
         if new_size == 1:
             return index + 0.5 * (start + end) * (size - 1)
@@ -190,6 +189,50 @@ def _weighted_taps(
     if exclude_outside:
         weights = weights * ((whole >= 0) & (whole < axis.size))
     return whole, weights / weights.sum(axis=0)
+
+
+class Resampling(NamedTuple):
+    """One axis's taps, as (taps, new size). `outside` marks the positions that lie beyond the input."""
+
+    axis: int
+    indices: np.ndarray
+    weights: np.ndarray | None
+    outside: np.ndarray
+
+
+def resampling_steps(
+    x: Array | TensorType,
+    roi: Array = None,
+    scales: Array = None,
+    sizes: Array = None,
+    *,
+    attributes: Mapping[str, Any],
+) -> list[Resampling]:
+    """The axes that change, in the order in which to resample them."""
+    resized = _resized_axes(x, scales, sizes, attributes["axes"], attributes["keep_aspect_ratio_policy"])
+    mode, transformation = attributes["mode"], attributes["coordinate_transformation_mode"]
+    crops = {axis: [0, 1] for axis in resized}
+    if transformation == CROP:
+        require_shape("roi", roi, (2 * len(resized),))
+        crops = dict(zip(resized, np.reshape(roi.tolist(), (2, -1)).T.tolist(), strict=True))
+    # Which side of a tie is nearest, or inside a crop, is decided in float32, as exporters expect.
+    real = np.float64 if mode != "nearest" and transformation != CROP else np.float32
+    steps = []
+    # Gathers along inner axes are the slow ones, so they go where the tensor is smallest.
+    for axis in sorted(resized, key=lambda a: (1, -a.index) if a.new_size > a.size else (0, a.index)):
+        if axis.new_size == axis.size and axis.scale in (None, 1) and crops[axis] == [0, 1]:
+            continue
+        positions = _positions(axis, transformation, crops[axis], real)
+        if mode == "nearest":
+            whole, weights = _ROUNDINGS[attributes["nearest_mode"]](positions)[None], None
+        else:
+            filtering = (attributes[name] for name in ("antialias", "cubic_coeff_a", "exclude_outside"))
+            whole, weights = _weighted_taps(axis, positions, mode, *filtering)
+        indices = np.nan_to_num(whole).clip(0, axis.size - 1).astype(np.intp)
+        steps.append(
+            Resampling(axis.index, indices, weights, ~((positions >= 0) & (positions <= axis.size - 1)))
+        )
+    return steps
 
 
 def _resample(xp: Namespace, axis: int, indices: Array, weights: Array, x: Array) -> Array:
@@ -232,42 +275,33 @@ def resize(
     y = xp.empty(_new_shape(x.shape, resized), x.dtype)
     if not y.size:
         return y
-    bounds = [0, 1] * len(resized)
-    if coordinate_transformation_mode == _CROP:
-        require_shape("roi", roi, (2 * len(resized),))
-        bounds = np.reshape(roi.tolist(), (2, -1)).T.ravel().tolist()
+    attributes = {
+        "antialias": antialias,
+        "axes": axes,
+        "coordinate_transformation_mode": coordinate_transformation_mode,
+        "cubic_coeff_a": cubic_coeff_a,
+        "exclude_outside": exclude_outside,
+        "keep_aspect_ratio_policy": keep_aspect_ratio_policy,
+        "mode": mode,
+        "nearest_mode": nearest_mode,
+    }
+    steps = resampling_steps(x, roi, scales, sizes, attributes=attributes)
     working = np.result_type(promote(x[:0]).dtype, np.float32) if mode != "nearest" else x.dtype
-    steps, outside = {}, {}
-    for order, axis in enumerate(resized):
-        crop = bounds[2 * order : 2 * order + 2]
-        if axis.new_size == axis.size and axis.scale in (None, 1) and crop == [0, 1]:
-            continue
-        # Which side of a tie is nearest, or inside a crop, is decided in float32, as exporters expect.
-        exact = mode != "nearest" and coordinate_transformation_mode != _CROP
-        positions = _positions(
-            axis, coordinate_transformation_mode, crop, np.float64 if exact else np.float32
+    tables = [
+        (
+            step.axis - x.ndim,
+            xp.asarray(step.indices),
+            None if mode == "nearest" else xp.asarray(step.weights, working),
         )
-        if coordinate_transformation_mode == _CROP:
-            outside[axis.index] = ~((positions >= 0) & (positions <= axis.size - 1))
-        if mode == "nearest":
-            whole, weights = _ROUNDINGS[nearest_mode](positions)[None], None
-        else:
-            whole, shares = _weighted_taps(axis, positions, mode, antialias, cubic_coeff_a, exclude_outside)
-            weights = xp.asarray(shares, working)
-        indices = xp.asarray(np.nan_to_num(whole).clip(0, axis.size - 1).astype(np.intp))
-        steps[axis] = partial(_resample, xp, axis.index - x.ndim, indices, weights)
-
-    # Gathers along inner axes are the slow ones, so they go where the tensor is smallest.
-    ordered = sorted(
-        steps, key=lambda axis: (1, -axis.index) if axis.new_size > axis.size else (0, axis.index)
-    )
-    first = min((axis.index for axis in steps), default=x.ndim)
+        for step in steps
+    ]
+    first = min((step.axis for step in steps), default=x.ndim)
     sources, targets = x.reshape(-1, *x.shape[first:]), y.reshape(-1, *y.shape[first:])
     for block in blocks(xp, len(sources), max(x.size, y.size) // len(sources), CACHED_BLOCK):
         part = sources[block].astype(working, copy=False)
-        for axis in ordered:
-            part = steps[axis](part)
+        for table in tables:
+            part = _resample(xp, *table, part)
         targets[block] = _restore(xp, part, x.dtype)
-    for index, mask in outside.items():
-        xp.moveaxis(y, index, 0)[xp.asarray(mask)] = extrapolation_value
+    for step in steps if coordinate_transformation_mode == CROP else ():
+        xp.moveaxis(y, step.axis, 0)[xp.asarray(step.outside)] = extrapolation_value
     return y

@@ -50,11 +50,16 @@ class Rewriter(GraphBuilder):
         return self._positions.get(operand, -1)
 
     def op(self, operator: str, /, *inputs: Any, name: str = "", **attributes: Any) -> Operand:
+        return self.add_op(operator, *inputs, outputs=1, name=name, **attributes)[0]
+
+    def add_op(
+        self, operator: str, /, *inputs: Any, outputs: int, name: str = "", **attributes: Any
+    ) -> tuple[Operand, ...]:
         """Add an operation, named after the one being replaced. Arrays become constants with no copy."""
         operands = [constant_operand(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        result = super().op(operator, *operands, name=name or self._root_name, **attributes)
+        results = self.add(operator, operands, attributes, outputs=outputs, name=name or self._root_name)
         self._uses.update(self.operations[-1].operands)
-        return result
+        return results
 
     def redo(
         self, operation: Operation, inputs: Mapping[int, Any] | None = None, **attributes: Any

@@ -36,6 +36,9 @@ UNARY = {
     "Gelu": Code.GELU,
     "Swish": Code.SWISH,
     "HardSwish": Code.HARD_SWISH,
+    "ThresholdedRelu": Code.THRESHOLD,
+    "Softsign": Code.SOFTSIGN,
+    "Elu": Code.ELU,
 }
 POWERS = {2.0: Code.MUL, 3.0: Code.CUBE}
 

@@ -75,6 +75,12 @@ def tanh(x: Vector) -> Vector:
 
 
 @inline
+def _expm1_of_negative(x: Vector) -> Vector:
+    series = fma(fma(fma(fma(fma(x, 1 / 720, 1 / 120), x, 1 / 24), x, 1 / 6), x, 0.5), x, 1.0) * x
+    return if_less(x, -0.25, exp_of_negative(x) - 1.0, series)
+
+
+@inline
 def _normal_tail(z: Vector) -> Vector:
     """The chance that a standard normal variable exceeds z, for 0 <= z <= 6, to 1e-7."""
     p = fma(fma(fma(z, 4.58539976e-06, -1.93900958e-05), z, -0.000535905415), z, 0.00756701926)
@@ -150,6 +156,12 @@ def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
         return sqrt(x)
     if code == Code.RECIPROCAL:
         return 1.0 / x
+    if code == Code.THRESHOLD:
+        return if_less(alpha, x, x, 0.0)
+    if code == Code.SOFTSIGN:
+        return x / (absolute(x) + 1.0)
+    if code == Code.ELU:
+        return if_less(x, 0.0, _expm1_of_negative(x) * alpha, x)
     return x * x * x
 
 

@@ -61,6 +61,9 @@ class Code(IntEnum):
     HARD_SWISH = 21
     CUBE = 22
     GATE = 23
+    THRESHOLD = 24
+    SOFTSIGN = 25
+    ELU = 26
 
 
 class Spread(IntEnum):
