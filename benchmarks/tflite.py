@@ -81,7 +81,8 @@ def onert(path: Path, threads: int, batch: int = 1) -> Run:
 
 def _onert_runs(path: Path) -> bool:
     """Tried in another process, since onert aborts on some files."""
-    code = "from benchmarks.tflite import *; p = Path(sys.argv[1]); onert(p, 1)(pictures(dfrt.compile(p).inputs[0], 1))"
+    code = "from benchmarks.tflite import *; path = Path(sys.argv[1]); "
+    code += "onert(path, 1)(pictures(dfrt.compile(path).inputs[0], 1))"
     return subprocess.run([sys.executable, "-c", code, path], capture_output=True).returncode == 0
 
 

@@ -85,6 +85,8 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
 _SLICE_FLOPS = 5e8
 _SLICE_FLOPS_PER_WEIGHT_BYTE = 500
 _MOST_SLICE_BYTES = 32 << 20
+# While a slice still fits the shared cache, a longer one saves the time between tasks.
+_SMALL_SLICE_FLOPS, _SMALL_SLICE_BYTES = 4e9, 7 << 20
 
 
 class CpuBackend(Backend):
@@ -120,4 +122,7 @@ class CpuBackend(Backend):
 
     def slice_rows(self, row: Workload) -> int:
         wanted = max(_SLICE_FLOPS, _SLICE_FLOPS_PER_WEIGHT_BYTE * row.weight_bytes) // max(row.flops, 1)
+        wanted = max(
+            wanted, min(_SMALL_SLICE_FLOPS // max(row.flops, 1), _SMALL_SLICE_BYTES // max(row.live_bytes, 1))
+        )
         return max(1, min(int(wanted), _MOST_SLICE_BYTES // max(row.live_bytes, 1)))

@@ -35,6 +35,6 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-# Bytes in a vector, and whether the host's dot product of bytes wants both sides signed. x86 has one unsigned.
 BYTE_LANES = 4 * LANES
+# Arm's dot product of bytes wants both sides signed, where x86's wants one unsigned.
 SIGNED_DOT = has_feature("dotprod")

@@ -172,8 +172,8 @@ def _join(package: _Package, batch: Dim) -> Graph:
     given = {port: declare_input(builder, package.tensor(port, "inputs"), batch) for port in package.inputs}
     made: dict[Port, Operand] = {}
     for model, index in _running_order(package):
-        scope = Scope(Import(package.files[model], batch), builder)
         subgraph = package.entry(Port(model, index, 0)).subgraph
+        scope = Scope(Import(package.files[model], batch), builder)
         ports = [Port(model, index, position) for position in range(len(subgraph.inputs))]
         inputs = [given.get(port) or _connect(package, scope, made, port) for port in ports]
         made |= {Port(model, index, position): x for position, x in enumerate(scope.call(subgraph, inputs))}

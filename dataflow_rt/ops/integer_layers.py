@@ -133,7 +133,7 @@ def scaled_matmul(
     rows=lambda axes, x: axes[0] != x.rank - 1,
 )
 def quantize_rows(xp: Namespace, x: Array, *, symmetric: bool) -> tuple[Array, Array, Array]:
-    """Bytes, with a scale and a zero point from the range of each row, as TFLite's hybrid layers make them."""
+    """Bytes, with a scale and a zero point from the range of each row, as in TFLite's hybrid layers."""
     low = x.min(axis=-1, keepdims=True, initial=0).astype(np.float64)
     high = x.max(axis=-1, keepdims=True, initial=0).astype(np.float64)
     step = xp.where(low == high, 1, xp.maximum(high, -low) / 127 if symmetric else (high - low) / 255)

@@ -72,7 +72,7 @@ def lstm_cells(
     Gates are in the order input, forget, cell, output. If `coupled`, the input gate is 1 - forget.
     Unless `symmetric` is None, what meets the weights is first rounded to bytes, as in a hybrid layer.
     """
-    batch, steps, cells = *projected.shape[:2], projected.shape[2] // 4
+    (batch, steps), cells = projected.shape[:2], projected.shape[2] // 4
     h = xp.zeros((batch, len(recurrent)), projected.dtype) if h is None else h
     c = xp.zeros((batch, cells), projected.dtype) if c is None else c
     y, bias = xp.empty((batch, steps, len(recurrent)), projected.dtype), bias.reshape(4, cells)

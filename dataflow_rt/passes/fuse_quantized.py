@@ -34,7 +34,7 @@ def _constant(graph: Rewriter, operand: Operand | None) -> np.ndarray | None:
     """Exporters may leave weights as floats that pass through a QuantizeLinear."""
     producer = graph.producer(operand, "QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
     if operand is None or operand.type.value is not None or producer is None:
-        return operand and operand.type.value
+        return None if operand is None else operand.type.value
     values = [_constant(graph, x) for x in producer.inputs]
     if any(x is not None and value is None for x, value in zip(producer.inputs, values, strict=True)):
         return None

@@ -72,6 +72,7 @@ def strides(height=1, width=None, **others):
 CONVOLUTIONS = {
     "3x3": ((2, 9, 8, 5), (19, 3, 3, 5), strides(1, fusedActivationFunction=RELU)),
     "stem": ((1, 12, 11, 3), (8, 3, 3, 3), strides(2, fusedActivationFunction=RELU6)),
+    "even stem": ((2, 8, 12, 3), (6, 3, 3, 3), strides(2, fusedActivationFunction=RELU)),
     "one channel": ((1, 13, 10, 1), (70, 10, 4, 1), strides(2)),
     "pointwise": ((1, 5, 7, 24), (100, 1, 1, 24), strides()),
     "pointwise odd": ((3, 5, 7, 21), (13, 1, 1, 21), strides()),
@@ -83,6 +84,7 @@ CONVOLUTIONS = {
 DEPTHWISE = {
     "3x3": ((2, 9, 8, 24), (1, 3, 3, 24), strides(depthMultiplier=1, fusedActivationFunction=RELU6)),
     "strided": ((1, 12, 11, 8), (1, 3, 3, 8), strides(2, depthMultiplier=1)),
+    "narrow": ((2, 5, 6, 7), (1, 3, 3, 7), strides(depthMultiplier=1)),
     "wide": ((1, 7, 7, 144), (1, 5, 5, 144), strides(2, 1, depthMultiplier=1, padding=VALID)),
     "odd": ((1, 7, 9, 67), (1, 2, 4, 67), strides(1, 3, depthMultiplier=1, fusedActivationFunction=RELU)),
     "dilated": (
@@ -241,9 +243,9 @@ case(
     **fields,
 )
 
-for kind in "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGISTIC NEG RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1".split():
+for kind in "ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOGISTIC", "NEG", "RELU", "RELU6":
     case("", kind, [given(normal(3, 5, scale=4))])
-for kind in "SIGN SIN SQUARE TANH ZEROS_LIKE".split():
+for kind in "RELU_N1_TO_1", "RELU_0_TO_1", "SIGN", "SIN", "SQUARE", "TANH", "ZEROS_LIKE":
     case("", kind, [floats(3, 5)])
 for kind in "LOG", "SQRT", "RSQRT":
     case("", kind, [positive(3, 5)])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.generators import winograd
+from dataflow_rt.backends.cpu.generators import narrow, winograd
 from dataflow_rt.backends.cpu.generators.functions import epilogue
 from dataflow_rt.backends.cpu.generators.launching import (
     channels_last,
@@ -41,6 +41,13 @@ def convolution(site: Site) -> None:
         _depthwise(site, window, weights)
     elif depth == channels and winograd.pays(window, batch, depth, filters, weights is not None):
         winograd.convolve(site, window, weights)
+    elif (
+        depth == channels < _FEW_CHANNELS
+        and window.dilations[-1] == 1
+        and window.kernel[-1] > 1
+        and narrow.takes_two_pixels(site, window)
+    ):
+        _direct_on_two_pixels(site, window, depth, filters)
     else:
         _direct(site, window, channels // depth, depth, filters)
 
@@ -75,6 +82,33 @@ def windowed_input(site: Site, window: Window, groups: int, depth: int) -> tuple
     x = _padded_lines(site, site.input(0, order, any_strides), window)
     lines = replace(window, kernel=(*window.kernel[:-1], 1), pads_before=(*window.pads_before[:-1], 0))
     return x, lines, depth * window.kernel[-1]
+
+
+def _direct_on_two_pixels(site: Site, window: Window, channels: int, filters: int) -> None:
+    order, stride = channels_last(len(window.kernel) + 2), window.strides[-1]
+    depth = channels * (window.kernel[-1] + stride)
+    weights = pack_constant(
+        site,
+        site.operand(1).type.contents,
+        f"filters for two pixels {stride} apart",
+        (1, math.prod(window.kernel[:-1]) * depth, 2 * filters),
+        lambda w: narrow.two_pixel_filters(w, stride).transpose(order).reshape(2 * filters, -1).T,
+    )
+    x = _padded_lines(site, site.input(0, order, any_strides), window)
+    bias, _, y = narrow.two_pixel_result(site, order)
+    window = replace(narrow.two_pixel_window(window), kernel=(*window.kernel[:-1], 1))
+    shape, table = (row_count(y), depth, 2 * filters), window_table(window, x)
+    launch_product(
+        site,
+        x,
+        weights,
+        y,
+        shape=shape,
+        groups=np.zeros((1, 3)),
+        strides=(0, 2 * filters),
+        window=table,
+        bias=bias,
+    )
 
 
 def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, int]) -> Weights:
@@ -126,14 +160,17 @@ def _depthwise_weights_now(site: Site, channels: int, taps: int) -> Tensor:
 
 def _depthwise(site: Site, window: Window, weights: np.ndarray | None) -> None:
     order = channels_last(len(window.kernel) + 2)
-    channels, taps = int(site.operand(1).type.shape[0]), math.prod(window.kernel)
+    copies = 2 if window.strides[-1] == 1 and narrow.takes_two_pixels(site, window) else 1
+    channels, taps = copies * int(site.operand(1).type.shape[0]), math.prod(window.kernel)
 
     def pack(w: np.ndarray) -> np.ndarray:
-        padded = np.pad(w.reshape(channels, taps), [(0, -channels % LANES), (0, 0)])
+        padded = np.pad(np.tile(w.reshape(-1, taps), (copies, 1)), [(0, -channels % LANES), (0, 0)])
         return padded.reshape(-1, LANES, taps).swapaxes(1, 2)
 
     x = site.input(0, order, has_adjacent_columns)
-    bias, residual, y = epilogue_tensors(site, order)
+    if copies > 1:
+        x, window = _padded_lines(site, x, window), narrow.two_pixel_window(window)
+    bias, residual, y = (narrow.two_pixel_result if copies > 1 else epilogue_tensors)(site, order)
     launch_per_channel(
         site,
         load_kernel("depthwise.convolve"),
@@ -142,7 +179,9 @@ def _depthwise(site: Site, window: Window, weights: np.ndarray | None) -> None:
         y,
         weights=_depthwise_weights_now(site, channels, taps)
         if weights is None
-        else site.packed(weights, f"depthwise by {LANES}", 4 * taps * round_up(channels, LANES), pack),
+        else site.packed(
+            weights, f"depthwise {channels} by {LANES}", 4 * taps * round_up(channels, LANES), pack
+        ),
         bias=bias,
         residual=residual,
         residual_stride=row_stride(residual),

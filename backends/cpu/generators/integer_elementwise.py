@@ -123,7 +123,7 @@ def quantize_dynamically(site: Site) -> None:
     share = RUN * math.ceil(runs / (_RANGES_PER_CORE * site.cores))
     shares = math.ceil(x.size / share)
     ranges = site.extra((shares, 2))
-    shared = {"x": x, "count": x.size, "ranges": ranges}
+    shared: dict[str, Any] = {"x": x, "count": x.size, "ranges": ranges}
     launch(site, load_kernel("integer_elementwise.find_ranges"), shares, ranges, share=share, **shared)
     kernel = load_kernel("integer_elementwise.quantize_by_range")
     launch(site, kernel, runs, (y, scale, zero), shares=shares, y=y, y_scale=scale, y_zero=zero, **shared)

@@ -138,7 +138,9 @@ def _launch_box_sums(
         y,
         flops=4 * y.size * math.prod(window.kernel),
         x=x,
-        **dict(zip(("height", "width", "channels"), sizes, strict=True)),
+        height=sizes[0],
+        width=sizes[1],
+        channels=sizes[2],
         line_bounds=bounds[0],
         lines=window.output[0],
         column_bounds=bounds[1],
@@ -180,7 +182,8 @@ def total(site: Site) -> None:
 
 def resize(site: Site) -> None:
     x, y = site.input(0), site.output()
-    signed, tables = x.dtype == np.int8, {}
+    signed = x.dtype == np.int8
+    tables: dict[str, Any] = {}
     for name, old, new in zip(("line", "column"), x.shape[1:3], y.shape[1:3], strict=True):
         before, after, weights = bilinear_taps(old, new, site.attributes["transformation"], signed)
         tables |= {

@@ -62,7 +62,7 @@ def _zero_point(site: Site) -> Tensor | np.ndarray:
 
 
 def _left_side(site: Site, x: Tensor, window: Window, depth: int) -> _Left:
-    """For a contiguous [images, lines, columns, channels]. The taps of a line are one run where they can be."""
+    """For contiguous, channels-last images. The taps of a line are one run where they can be."""
     images, height, width, channels = x.shape
     taps_in_run = window.kernel[1] if depth == channels and window.dilations[1] == 1 else 1
     staging, flip = Staging.of(x, window, 1), dot_flip(x.dtype)

@@ -22,7 +22,7 @@ from dataflow_rt.scheduler.tensors import Tensor
 _INT32_MAX = 2**31 - 1
 
 
-def unsigned_flip(dtype: np.dtype) -> int:
+def unsigned_flip(dtype: np.dtype | None) -> int:
     """What to xor a byte with, or add to its value, to make it unsigned."""
     return 128 * (dtype == np.int8)
 
@@ -134,7 +134,8 @@ class Staging(NamedTuple):
         _, height, width, channels = image.shape
         columns = math.ceil(window.reach[1] / phases)
         pitch = round_up(columns * channels, BYTE_LANES) + BYTE_LANES
-        return Staging(height, width, channels, *window.pads_before, phases, columns, pitch)
+        top, left = window.pads_before
+        return Staging(height, width, channels, top, left, phases, columns, pitch)
 
     def tap_offsets(self, window: Window) -> np.ndarray:
         lines, columns = (

@@ -47,7 +47,7 @@ def launch_product(
     groups: np.ndarray,
     strides: tuple[int, int],
     window: np.ndarray | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | np.ndarray | None = None,
     residual: Tensor | None = None,
 ) -> None:
     """`shape` is one product's (rows, depth of a tap, columns), and `strides` are between rows of x and y."""

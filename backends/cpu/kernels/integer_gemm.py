@@ -10,7 +10,7 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_VECTORS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import padded
+from dataflow_rt.backends.cpu.kernels.gemm import by_width, padded
 from dataflow_rt.backends.cpu.kernels.products import locate_block
 from dataflow_rt.backends.cpu.kernels.scaling import store_scaled
 from dataflow_rt.backends.cpu.native.compiler import (
@@ -59,24 +59,12 @@ def _sweep(zero: Tile, row: int, least: int, block: Any) -> int:
     return row
 
 
-def _panel_sweeper(vectors: int) -> Any:
+def _sweeper(vectors: int) -> Any:
     tall, single = zero_tile(byte_tile_rows(vectors), vectors), zero_tile(1, vectors)
-
-    @inline
-    def sweep_rows(block: Any) -> None:
-        _sweep(single(), _sweep(tall(), 0, 3, block), 1, block)
-
-    if vectors == 1:
-        return inline(lambda columns, block: sweep_rows(block))
-    narrower = _panel_sweeper(vectors - 1)
-    return inline(
-        lambda columns, block: (
-            sweep_rows(block) if columns > (vectors - 1) * LANES else narrower(columns, block)
-        )
-    )
+    return inline(lambda block: _sweep(single(), _sweep(tall(), 0, 3, block), 1, block))
 
 
-_sweep_panel = _panel_sweeper(TILE_VECTORS)
+_sweep_panel = by_width(_sweeper, TILE_VECTORS)
 
 
 @inline

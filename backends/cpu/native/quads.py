@@ -64,7 +64,7 @@ def dot(_: Any, sums: Any, x: Any, weights: Any) -> Any:
 
 @intrinsic
 def add_dot_products(_: Any, tile: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
-    """tile[r, :] += dot(the bytes `index` past rows[r] ^ flip, weights[:]), on a tile whose bits are words."""
+    """tile[r, :] += dot(the bytes `index` past rows[r] ^ flip, weights[:]), with the tile read as words."""
 
     def emit(builder: Any, acc: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
         weights = builder.bitcast(weights, INT_VECTOR.as_pointer())

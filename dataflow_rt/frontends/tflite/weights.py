@@ -60,7 +60,8 @@ def _densify(tensor: FileTensor, values: np.ndarray) -> np.ndarray:
     """Each level of the traversal is dense or compressed like a CSR matrix. The last may be blocks."""
     sparsity, rank = tensor.sparsity, len(tensor.shape)
     dense = _zeros(tensor.shape, tensor.dtype)
-    count, levels = 1, []
+    count = 1
+    levels: list[np.ndarray] = []
     for level in sparsity.dimMetadata:
         if level.format == 0:
             if count * level.denseSize > dense.size:

@@ -86,9 +86,7 @@ def mediapipe_transposed_convolution(node: Node) -> Translated:
     x, w, bias = node.inputs
     size = list(x.type.shape)
     for axis, stride in enumerate((height, width), 1):
-        taps = w.type.shape[axis]
-        cut = max(0, taps - (int(size[axis]) - 1) % stride - 1) if padding == 1 else 0
-        size[axis] = stride * (size[axis] - 1) + taps - cut
+        size[axis] = stride * size[axis] + (padding != 1) * (w.type.shape[axis] - stride)
     node = replace(node, operator=replace(node.operator, options=options))
     return _transposed_convolution(node, x, w, bias, size)
 
@@ -97,7 +95,7 @@ def dense_operands(node: Node) -> tuple[Operand, Operand]:
     """The two sides of a matrix product, as MatMul takes them."""
     x, w = node.inputs[:2]
     if node.kind != "FULLY_CONNECTED":
-        flags = node.option("adjointLhs"), node.option("adjointRhs")
+        flags: tuple[Any, ...] = node.option("adjointLhs"), node.option("adjointRhs")
         if custom := node.option("custom", None):
             flags = tuple(map(read_flexbuffer(custom).get, ("adj_x", "adj_y")))
         x, w = (

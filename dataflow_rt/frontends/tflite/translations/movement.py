@@ -208,7 +208,10 @@ def strided_slice(node: Node) -> Translated:
 
     added = [i for i in range(len(strides)) if flagged("newAxis", i) and not flagged("ellipsis", i)]
     skipped = x.type.rank + len(added) - len(strides)
-    starts, ends, axes, steps, new_axes, dropped = [], [], [], [], [], []
+    starts, ends, new_axes = [], [], []
+    axes: list[int] = []
+    steps: list[int] = []
+    dropped: list[int] = []
     axis = 0
     for index, step in enumerate(strides):
         if flagged("ellipsis", index):

@@ -30,7 +30,7 @@ def _gates(node: Node, indices: range | tuple[int | None, ...]) -> Operand | Non
     parts = [None if index is None else _real(node, index) for index in indices]
     if parts[1] is None:
         return None
-    zeros = np.zeros(parts[1].type.shape, np.float32)  # type: ignore[arg-type]
+    zeros = np.zeros(parts[1].type.shape, np.float32)
     return node.op("Concat", *(part or zeros for part in parts), axis=0)
 
 
