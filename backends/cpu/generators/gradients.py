@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
+from dataflow_rt.backends.cpu.generators import winograd
 from dataflow_rt.backends.cpu.generators.convolution import fill_with_zeros, windowed_input
 from dataflow_rt.backends.cpu.generators.launching import (
     FLOAT32,
@@ -36,6 +38,8 @@ from dataflow_rt.scheduler.tensors import Tensor
 
 # Pixels whose gradients, one panel wide, share the first-level cache with what they are multiplied by.
 _BLOCK = 112
+# Winograd's tiles whose 36 planes share the second-level cache with their sums.
+_TILE_BLOCK = 32
 _ITEMS_PER_CORE = 4
 
 
@@ -47,37 +51,72 @@ def conv_weight_gradient(site: Site) -> None:
     shape, conv = site.operation.outputs[0].type.shape, site.attributes["conv"]
     window = window_between(site.operand(0).type.shape, shape, site.operand(1).type, conv)
     (filters, depth), groups = map(int, shape[:2]), conv["group"]
-    x, window, depth = windowed_input(site, window, groups, depth)
     g = site.input(1, channels_last(len(shape)), is_matrix)
-    y = site.output(0, _filters_last(len(shape)))
-    pixels, taps, columns = row_count(g), math.prod(window.kernel), filters // groups
+    if (
+        groups == 1
+        and depth >= LANES
+        and winograd.pays(window, g.shape[0], depth, filters, is_constant=False)
+    ):
+        return _sum_tiles(site, window, g)
+    x, window, depth = windowed_input(site, window, groups, depth)
+    taps, columns = math.prod(window.kernel), filters // groups
     is_depthwise = groups > 1 and depth == columns == 1
-    panels = 1 if is_depthwise else groups * math.ceil(columns / PANEL)
-    parts = min(math.ceil(_ITEMS_PER_CORE * site.cores / panels), math.ceil(pixels / _BLOCK))
-    sums = y if parts == 1 else site.extra((parts, y.size))
-    sizes = {"channels": filters} if is_depthwise else {"groups": groups, "depth": depth, "columns": columns}
-    launch(
+    _sum_in_parts(
         site,
-        load_kernel("filter_gradients.depthwise" if is_depthwise else "filter_gradients.dense"),
-        parts * panels,
-        sums,
-        flops=2 * pixels * y.size,
+        "filter_gradients.depthwise" if is_depthwise else "filter_gradients.dense",
+        row_count(g),
+        1 if is_depthwise else groups * math.ceil(columns / PANEL),
         scratch_bytes=4 * (_BLOCK * PANEL + round_up(depth * groups, LANES)) + POINTER_BYTES * taps * _BLOCK,
+        block=_BLOCK,
         x=x,
         window=window_table(window, x),
         g=g,
         g_stride=row_stride(g),
-        pixels=pixels,
+        pixels=row_count(g),
+        **({"channels": filters} if is_depthwise else {"groups": groups, "depth": depth, "columns": columns}),
+    )
+
+
+def _sum_tiles(site: Site, window: Window, g: Tensor) -> None:
+    x = site.input(0, channels_last(4), has_adjacent_columns)
+    inputs, outputs = winograd.tile_windows(window)
+    tiles, depth, columns = x.shape[0] * math.prod(inputs.output), x.shape[-1], g.shape[-1]
+    floats = 36 * ((2 * _TILE_BLOCK + PANEL) * PANEL + 4 * LANES) + PANEL
+    _sum_in_parts(
+        site,
+        "winograd_gradient.sum_tiles",
+        tiles,
+        math.ceil(depth / PANEL) * math.ceil(columns / PANEL),
+        scratch_bytes=4 * floats + POINTER_BYTES * 37 * _TILE_BLOCK,
+        block=_TILE_BLOCK,
+        x=x,
+        window=window_table(inputs, x),
+        g=g,
+        g_window=window_table(outputs, g),
+        tiles=tiles,
+        depth=depth,
+        columns=columns,
+    )
+
+
+def _sum_in_parts(site: Site, kernel: str, terms: int, items: int, **arguments: Any) -> None:
+    """A result of few `items` is summed in parts, to give all cores work, and the parts are then added."""
+    y = site.output(0, _filters_last(site.operand(0).type.rank))
+    parts = min(math.ceil(_ITEMS_PER_CORE * site.cores / items), math.ceil(terms / arguments["block"]))
+    sums = y if parts == 1 else site.extra((parts, y.size))
+    launch(
+        site,
+        load_kernel(kernel),
+        parts * items,
+        sums,
+        flops=2 * terms * y.size,
         parts=parts,
-        block=_BLOCK,
         y=sums,
-        **sizes,
+        **arguments,
     )
     if parts > 1:
-        items = math.ceil(y.size / LANES)
-        launch(
-            site, load_kernel("rows.reduce", 0), items, y, x=sums, length=parts, inner=y.size, factor=1.0, y=y
-        )
+        add, vectors = load_kernel("rows.reduce", 0), math.ceil(y.size / LANES)
+        launch(site, add, vectors, y, x=sums, length=parts, inner=y.size, factor=1.0, y=y)
 
 
 def conv_input_gradient(site: Site) -> None:

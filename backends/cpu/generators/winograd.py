@@ -31,6 +31,13 @@ def _tile_counts(window: Window) -> tuple[int, ...]:
     return tuple(math.ceil(size / 4) for size in window.output)
 
 
+def tile_windows(window: Window) -> tuple[Window, Window]:
+    """The tiles of the input, and those of the output."""
+    counts = _tile_counts(window)
+    inputs = Window((6, 6), (4, 4), (1, 1), window.pads_before, window.pads_after, counts)
+    return inputs, Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
+
+
 def pays(window: Window, batch: int, depth: int, filters: int, is_constant: bool = True) -> bool:
     if window.kernel != (3, 3) or set(window.strides + window.dilations) != {1}:
         return False
@@ -89,10 +96,8 @@ def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
     filters, depth = map(int, site.operand(1).type.shape[:2])
     x = site.input(0, order, has_adjacent_columns)
     bias, residual, y = epilogue_tensors(site, order)
-    counts = _tile_counts(window)
-    inputs = Window((6, 6), (4, 4), (1, 1), window.pads_before, window.pads_after, counts)
-    outputs = Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
-    tiles = x.shape[0] * math.prod(counts)
+    inputs, outputs = tile_windows(window)
+    tiles = x.shape[0] * math.prod(inputs.output)
     if weights is None:
         packed = _transform_now(site, depth, filters)
     else:

@@ -28,12 +28,12 @@ from dataflow_rt.backends.cpu.native.tile import (
 
 @inline
 def _sweep(zero: Tile, row: int, block: Any) -> int:
-    left, count, rows, right, columns, y, y_stride, adds = block
+    left, shift, count, rows, right, columns, y, y_stride, adds = block
     while row + tile_rows(zero) <= rows:
         sums = zero
         for index in range(count):
             sums = add_outer_product(
-                sums, rows_at(zero, left[index], 1), row, right + index * row_length(zero)
+                sums, rows_at(zero, left[index], 1), shift + row, right + index * row_length(zero)
             )
         if adds:
             sums = add_rows(sums, y + row * y_stride, y_stride, columns)
@@ -52,13 +52,21 @@ _sweep_panel = by_width(_sweeper, TILE_VECTORS)
 
 @routine
 def sum_outer_products(
-    left: Rows, count: int, rows: int, right: Floats, columns: int, y: Floats, y_stride: int, adds: int
+    left: Rows,
+    shift: int,
+    count: int,
+    rows: int,
+    right: Floats,
+    columns: int,
+    y: Floats,
+    y_stride: int,
+    adds: int,
 ) -> None:
-    """y[r] becomes, or `adds`, the sum of left[i][r] * right[i], where `right` is one packed panel.
+    """y[r] becomes, or `adds`, the sum of left[i][shift + r] * right[i]. `right` is one packed panel.
 
     This is a product whose left-hand side is transposed, which spares a copy of each tap of the input.
     """
-    _sweep_panel(columns, (left, count, rows, right, columns, y, y_stride, adds))
+    _sweep_panel(columns, (left, shift, count, rows, right, columns, y, y_stride, adds))
 
 
 @kernel
@@ -95,7 +103,7 @@ def dense(
             for tap in range(taps):
                 target = y + ((part * taps + tap) * depth * filters + offset)
                 sum_outer_products(
-                    table + tap * count, count, depth, scratch, width, target, filters, start - begin
+                    table + tap * count, 0, count, depth, scratch, width, target, filters, start - begin
                 )
             start += count
 

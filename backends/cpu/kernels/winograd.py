@@ -41,7 +41,7 @@ def _gather(m: Vectors) -> Vectors:
 
 
 @inline
-def _load_six(x: Floats, step: int) -> Vectors:
+def load_six(x: Floats, step: int) -> Vectors:
     return (
         load(x),
         load(x + step),
@@ -53,13 +53,13 @@ def _load_six(x: Floats, step: int) -> Vectors:
 
 
 @inline
-def _store_all(y: Floats, step: int, values: Vectors) -> None:
+def store_all(y: Floats, step: int, values: Vectors) -> None:
     for index in range(len(values)):
         store(y + index * step, values[index])
 
 
 @inline
-def _transform_input(
+def transform_input(
     pixels: Rows, pitch: int, channel: int, count: int, v: Floats, plane: int, work: Floats
 ) -> None:
     for column in range(6):
@@ -72,9 +72,9 @@ def _transform_input(
             load_some(p[4 * step] + channel, count),
             load_some(p[5 * step] + channel, count),
         )
-        _store_all(work + column * LANES, 6 * LANES, _spread(d))
+        store_all(work + column * LANES, 6 * LANES, _spread(d))
     for line in range(6):
-        _store_all(v + 6 * line * plane, plane, _spread(_load_six(work + 6 * line * LANES, LANES)))
+        store_all(v + 6 * line * plane, plane, _spread(load_six(work + 6 * line * LANES, LANES)))
 
 
 @inline
@@ -84,9 +84,9 @@ def _transform_output(
     outputs, residuals, pitch = targets
     bias, low, high = finish
     for column in range(6):
-        _store_all(work + column * LANES, 6 * LANES, _gather(_load_six(m + column * plane, 6 * plane)))
+        store_all(work + column * LANES, 6 * LANES, _gather(load_six(m + column * plane, 6 * plane)))
     for line in range(4):
-        values = _gather(_load_six(work + 6 * line * LANES, LANES))
+        values = _gather(load_six(work + 6 * line * LANES, LANES))
         for column in range(4):
             position, value = (4 * line + column) * pitch, values[column] + bias
             if is_given(residuals):
@@ -146,7 +146,7 @@ def convolve(is_paired: int) -> Any:
                 for index in range(count):
                     for channel in range(0, depth, LANES):
                         target = v + (index * padded(depth) + channel)
-                        _transform_input(pixels + index, count, channel, depth - channel, target, v_plane, work)
+                        transform_input(pixels + index, count, channel, depth - channel, target, v_plane, work)
             for plane in range(36):
                 u = weights + plane * size
                 following = first_block(u + size if plane < 35 else weights, depth, column)
