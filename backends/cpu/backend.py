@@ -83,7 +83,7 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
 
 # A slice should be long beside the cost of a task, and beside the time that its weights take to stream in.
 _SLICE_FLOPS = 5e8
-_SLICE_FLOPS_PER_WEIGHT_BYTE = 500
+_SLICE_FLOPS_PER_WEIGHT_BYTE = 680
 _MOST_SLICE_BYTES = 32 << 20
 # While a slice still fits the shared cache, a longer one saves the time between tasks.
 _SMALL_SLICE_FLOPS, _SMALL_SLICE_BYTES = 4e9, 7 << 20

@@ -55,7 +55,7 @@ def launch_product(
     taps = 1 if window is None else int(window[LINE_TAPS] * window[COLUMN_TAPS])
     most_rows = min(_MOST_BLOCK_ROWS, CORE_CACHE_BYTES // 2 // (4 * min(depth * min(taps, 2), MOST_DEPTH)))
     if taps > 1 and taps * depth * columns < 1 << 16:  # With few weights, the table is what must stay near.
-        most_rows = 48
+        most_rows = max(48, 512 // taps)
     blocking = choose_blocking(rows, taps * depth, columns, len(groups), most_rows, site.cores, weights.panel, weights.is_paired)
     work_floats = weights.work_floats(blocking.most_rows(rows))
     launch(

@@ -25,6 +25,7 @@ _MEMORY_BOUND_ROWS = 20
 _TRANSFORM_CHANNELS = 12
 # Transforming weights on every call costs as much as multiplying them by this many rows.
 _FILTER_TRANSFORM_ROWS = 48
+_MOST_BLOCK_BYTES = 5 << 20
 
 
 def _tile_counts(window: Window) -> tuple[int, ...]:
@@ -77,13 +78,12 @@ def _transform_now(site: Site, depth: int, filters: int) -> Weights:
 
 
 def _blocking(tiles: int, depth: int, filters: int, cores: int, panel: int) -> Blocking:
-    """A block's transformed tiles stay in cache where they can; where not, it is long, to share its weights."""
-    fitting = CORE_CACHE_BYTES // 2 // (4 * 36 * (depth + filters))
-    most_tiles = fitting if fitting >= 2 * TILE_ROWS else 10 * TILE_ROWS
-    most_tiles = max(most_tiles, 4 * TILE_ROWS)
-    row_blocks = math.ceil(tiles / most_tiles)
+    """A block is short where it can share the core's cache with the weights, and long where it cannot."""
+    weights_stay = 4 * 36 * depth * filters <= CORE_CACHE_BYTES
+    longest = min(22 * TILE_ROWS, _MOST_BLOCK_BYTES // (4 * 36 * max(depth, filters)))
+    row_blocks = math.ceil(tiles / max(5 * TILE_ROWS, 0 if weights_stay else longest))
     if cores == 1:
-        return Blocking(row_blocks, 2, 1, panel, True)
+        return Blocking(row_blocks, TILE_ROWS, 1, panel, True)
     if tiles >= cores * 4 * TILE_ROWS:
         return Blocking(round_up(row_blocks, cores), 2, 1, panel, True)
     column_blocks = min(math.ceil(filters / panel), cores)
@@ -104,8 +104,9 @@ def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
         packed = pack_constant(site, weights, "Winograd", (36, depth, filters), _transform_filters)
     blocking = _blocking(tiles, depth, filters, site.cores, packed.panel)
     most_tiles, most_columns = blocking.most_rows(tiles), blocking.most_columns(filters)
-    planes = 36 * (most_tiles * (round_up(depth, LANES) + most_columns) + 3 * LANES)
-    rows = round_up(max(depth, filters), LANES) + most_columns
+    tile_stride = max(round_up(depth, LANES), most_columns)
+    plane_stride = most_tiles * tile_stride | LANES  # An odd number of vectors spreads planes over the cache.
+    rows = 36 * LANES + 2 * round_up(max(depth, filters), LANES)
     launch(
         site,
         load_kernel("winograd.convolve", int(packed.is_paired)),
@@ -114,10 +115,11 @@ def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
         flops=2 * 36 * tiles * depth * filters,
         scratch_bytes=4 * (packed.work_floats(most_tiles) + planes + rows)
         + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
+        scratch_bytes=4 * (packed.work_floats(most_tiles) + 37 * plane_stride + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
         blocking=blocking.table(),
         work_floats=packed.work_floats(most_tiles),
         most_tiles=most_tiles,
-        most_columns=most_columns,
+        tile_stride=tile_stride, plane_stride=plane_stride,
         x=x,
         window=window_table(inputs, x),
         tiles=tiles,

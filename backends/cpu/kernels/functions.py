@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from dataflow_rt.backends.cpu.native.compiler import Floats, inline, routine
 from dataflow_rt.backends.cpu.native.layout import Code
@@ -13,11 +14,13 @@ from dataflow_rt.backends.cpu.native.simd import (
     clamp,
     fma,
     if_less,
+    load,
     load_some,
     low_bits_as_exponent,
     maximum,
     splat,
     sqrt,
+    store,
     store_some,
 )
 
@@ -126,14 +129,6 @@ def _binary(code: int, a: Vector, b: Vector) -> Vector:
 
 @inline
 def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
-    if code == Code.CLAMP:
-        return clamp(x, alpha, beta)
-    if code == Code.GELU:
-        return gelu(x)
-    if code == Code.HARD_SWISH:
-        return x * clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)
-    if code == Code.SWISH:
-        return x * sigmoid(x * alpha)
     if code == Code.GELU_TANH:
         return x * sigmoid(fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))
     if code == Code.HARD_SIGMOID:
@@ -170,6 +165,31 @@ def _element(row: Floats, step: int, column: int, count: int) -> Vector:
     return load_some(row + column, count) if step else splat(row[0])
 
 
+def _mapper(function: Any) -> Any:
+    @inline
+    def map_block(code: int, alpha: Vector, beta: Vector, block: Any) -> None:
+        rows, columns, y, y_stride, x, x_stride = block
+        whole = columns // LANES * LANES
+        for _ in range(rows):
+            for column in range(0, whole, LANES):
+                store(y + column, function(code, load(x + column), alpha, beta))
+            if whole < columns:
+                value = function(code, load_some(x + whole, columns - whole), alpha, beta)
+                store_some(y + whole, value, columns - whole)
+            x += x_stride
+            y += y_stride
+
+    return map_block
+
+
+# The common activations each have a loop of their own.
+_map_clamp = _mapper(inline(lambda _, x, low, high: clamp(x, low, high)))
+_map_gelu = _mapper(inline(lambda _, x, alpha, beta: gelu(x)))
+_map_swish = _mapper(inline(lambda _, x, alpha, beta: x * sigmoid(x * alpha)))
+_map_hard_swish = _mapper(inline(lambda _, x, alpha, beta: x * clamp(fma(x, 1 / 6, 0.5), 0.0, 1.0)))
+_map_other = _mapper(_unary)
+
+
 @routine
 def apply_unary(
     code: int,
@@ -182,16 +202,19 @@ def apply_unary(
     x: Floats,
     x_stride: int,
 ) -> None:
-    for _ in range(rows):
-        if code == Code.GELU:  # The one that is hot enough for a loop of its own.
-            for column in range(0, columns, LANES):
-                store_some(y + column, gelu(load_some(x + column, columns - column)), columns - column)
-        else:
-            for column in range(0, columns, LANES):
-                value = _unary(code, load_some(x + column, columns - column), splat(alpha), splat(beta))
-                store_some(y + column, value, columns - column)
-        x += x_stride
-        y += y_stride
+    if x_stride == columns and y_stride == columns:
+        rows, columns = 1, rows * columns
+    arguments = (code, splat(alpha), splat(beta), (rows, columns, y, y_stride, x, x_stride))
+    if code == Code.CLAMP:
+        _map_clamp(*arguments)
+    elif code == Code.GELU:
+        _map_gelu(*arguments)
+    elif code == Code.SWISH:
+        _map_swish(*arguments)
+    elif code == Code.HARD_SWISH:
+        _map_hard_swish(*arguments)
+    else:
+        _map_other(*arguments)
 
 
 @routine

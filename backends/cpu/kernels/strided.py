@@ -74,6 +74,9 @@ def copy(itemsize: int) -> Any:
                     for column in range(0, columns, LANES):
                         r, c = min(row, rows - LANES), min(column, columns - LANES)
                         transpose_square(y + (r * y_stride + c), y_stride, x + (r + c * x_step), x_step)
+            elif columns == 3 and y_stride == 3 and y_step == 1 and x_stride == 1:
+                for row in range(rows):  # Colour planes to pixels. LLVM vectorises it for a constant count.
+                    y[3 * row], y[3 * row + 1], y[3 * row + 2] = x[row], x[row + x_step], x[row + 2 * x_step]
             else:
                 _copy_elements(y, y_stride, y_step, x, x_stride, x_step, rows, columns)
 

@@ -105,7 +105,8 @@ def convolve(is_paired: int) -> Any:
         blocking: Ints,
         work_floats: int,
         most_tiles: int,
-        most_columns: int,
+        tile_stride: int,
+        plane_stride: int,
         x: Floats,
         window: Ints,
         tiles: int,
@@ -122,36 +123,32 @@ def convolve(is_paired: int) -> Any:
         beta: float,
     ) -> None:
         """Weights are 36 packed matrices. Outputs past the image's edge go to a row of scratch."""
-        # The odd vector keeps the 36 planes out of each other's cache sets.
-        v_plane, m_plane = most_tiles * padded(depth) + LANES, most_tiles * most_columns + LANES
-        v = scratch + work_floats
-        m = v + 36 * v_plane
-        work = m + 36 * m_plane
+        # Each product overwrites the plane that the one before it read, which halves what the cache holds.
+        m = scratch + work_floats
+        v = m + plane_stride
+        work = v + 36 * plane_stride
         zeros = work + 36 * LANES
         spare = zeros + padded(max(depth, columns))
-        pixels = as_rows(spare + most_columns)
+        pixels = as_rows(spare + padded(columns))
         v_rows = pixels + 36 * most_tiles
         outputs = v_rows + most_tiles
         residuals = outputs + 16 * most_tiles if is_given(residual) else as_rows(0)
         fill_row(zeros, max(depth, columns), 0.0)
-        point_at_rows(v_rows, v, padded(depth), most_tiles)
+        point_at_rows(v_rows, v, tile_stride, most_tiles)
         low, high = clamp_bounds(code, alpha, beta)
         size = matrix_size(depth, columns)
-        transformed = -1
         for item in range(first, last):
             _, tile, count, column, width = locate_block(item, tiles, columns, blocking)
-            if transformed != tile:
-                transformed = tile
-                point_at_taps(pixels, count, x, window, tile, count, zeros)
-                for index in range(count):
-                    for channel in range(0, depth, LANES):
-                        target = v + (index * padded(depth) + channel)
-                        transform_input(pixels + index, count, channel, depth - channel, target, v_plane, work)
+            point_at_taps(pixels, count, x, window, tile, count, zeros)
+            for index in range(count):
+                for channel in range(0, depth, LANES):
+                    target = v + (index * tile_stride + channel)
+                    transform_input(pixels + index, count, channel, depth - channel, target, plane_stride, work)
             for plane in range(36):
                 u = weights + plane * size
                 following = first_block(u + size if plane < 35 else weights, depth, column)
-                left, right = (v_rows, 0, plane * v_plane, count, 1, depth), (u, columns, column, width)
-                multiply(*left, *right, *bare(m + plane * m_plane, most_columns), following, scratch)
+                left, right = (v_rows, 0, plane * plane_stride, count, 1, depth), (u, columns, column, width)
+                multiply(*left, *right, *bare(m + plane * plane_stride, tile_stride), following, scratch)
             point_at_taps(outputs, count, y + column, y_window, tile, count, spare)
             if is_given(residual):
                 point_at_taps(residuals, count, residual + column, residual_window, tile, count, zeros)
@@ -161,9 +158,9 @@ def convolve(is_paired: int) -> Any:
                     addend = (
                         load_some(bias + (column + channel), width - channel) if is_given(bias) else splat(0.0)
                     )
-                    source = m + (index * most_columns + channel)
+                    source = m + (index * tile_stride + channel)
                     _transform_output(
-                        source, m_plane, work, targets, channel, width - channel, (addend, low, high)
+                        source, plane_stride, work, targets, channel, width - channel, (addend, low, high)
                     )
                 for position in range(16):
                     activate(code, alpha, beta, 1, width, outputs[position * count + index], 0)

@@ -64,36 +64,41 @@ def _emit_mask(builder: Any, count: Any) -> Any:
     return builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES))
 
 
-def emit_load(builder: Any, pointer: Any, count: Any = None, fill: Any = None) -> Any:
+def emit_load(builder: Any, pointer: Any, count: Any = None) -> Any:
     address = builder.bitcast(pointer, VECTOR.as_pointer())
-    if count is None:
-        return builder.load(address, align=4)
-    fill = VECTOR(None) if fill is None else fill
-    # Only AVX-512 masks for free; elsewhere a whole vector takes the plain path.
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
-        with whole:
-            plain, plain_block = builder.load(address, align=4), builder.block
-        with part:
-            mask = _emit_mask(builder, count)
-            masked = call_llvm(builder, f"llvm.masked.load.{_SUFFIX}.p0", VECTOR, address, I32(4), mask, fill)
-            masked_block = builder.block
-    result = builder.phi(VECTOR)
-    result.add_incoming(plain, plain_block)
-    result.add_incoming(masked, masked_block)
-    return result
+
+    def masked() -> Any:
+        mask = _emit_mask(builder, count)
+        return call_llvm(builder, f"llvm.masked.load.{_SUFFIX}.p0", VECTOR, address, I32(4), mask, VECTOR(None))
+
+    return _whole_or_part(builder, count, lambda: builder.load(address, align=4), masked)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
     address = builder.bitcast(pointer, VECTOR.as_pointer())
-    if count is None:
-        builder.store(value, address, align=4)
-        return
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
-        with whole:
-            builder.store(value, address, align=4)
-        with part:
-            mask = _emit_mask(builder, count)
-            call_llvm(builder, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), value, address, I32(4), mask)
+
+    def masked() -> Any:
+        mask = _emit_mask(builder, count)
+        return call_llvm(builder, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), value, address, I32(4), mask)
+
+    _whole_or_part(builder, count, lambda: builder.store(value, address, align=4), masked)
+
+
+def _whole_or_part(builder: Any, count: Any, whole: Callable[[], Any], part: Callable[[], Any]) -> Any:
+    """Only AVX-512 masks for free; elsewhere a whole vector takes the plain path."""
+    if count is None or LANES == 16:
+        return whole() if count is None else part()
+    results = []
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as branches:
+        for branch, emit in zip(branches, (whole, part), strict=True):
+            with branch:
+                results.append((emit(), builder.block))
+    if results[0][0].type != VECTOR:
+        return None
+    merged = builder.phi(VECTOR)
+    for value, block in results:
+        merged.add_incoming(value, block)
+    return merged
 
 
 def emit_clamp(builder: Any, x: Any, low: Any, high: Any) -> Any:
