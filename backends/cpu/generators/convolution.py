@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.generators import narrow, winograd
-from dataflow_rt.backends.cpu.generators.functions import epilogue
+from dataflow_rt.backends.cpu.generators import depthwise, narrow, winograd
 from dataflow_rt.backends.cpu.generators.launching import (
     channels_last,
     has_adjacent_columns,
@@ -17,11 +16,9 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_stride,
 )
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors, launch_product
-from dataflow_rt.backends.cpu.generators.pooling import launch_per_channel
+from dataflow_rt.backends.cpu.generators.padding import padded_lines
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
 from dataflow_rt.backends.cpu.generators.windows import window_table
-from dataflow_rt.backends.cpu.host import LANES, round_up
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor
@@ -37,8 +34,8 @@ def convolution(site: Site) -> None:
     geometry = {name: attributes[name] for name in ("auto_pad", "strides", "dilations", "pads")}
     window = resolve_window(spatial, kernel, **geometry)
     weights = site.operand(1).type.value
-    if depth == 1 and filters == channels > 1:
-        _depthwise(site, window, weights)
+    if depth == 1 and filters == channels > 1 and kernel[-1] <= depthwise.MOST_TAPS:
+        depthwise.convolve(site, window, weights)
     elif depth == channels and winograd.pays(window, batch, depth, filters, weights is not None):
         winograd.convolve(site, window, weights)
     elif (
@@ -79,7 +76,7 @@ def windowed_input(site: Site, window: Window, groups: int, depth: int) -> tuple
     order = channels_last(len(window.kernel) + 2)
     if groups > 1 or depth >= _FEW_CHANNELS or window.kernel[-1] == 1 or window.dilations[-1] > 1:
         return site.input(0, order, has_adjacent_columns), window, depth
-    x = _padded_lines(site, site.input(0, order, any_strides), window)
+    x = padded_lines(site, site.input(0, order, any_strides), window)
     lines = replace(window, kernel=(*window.kernel[:-1], 1), pads_before=(*window.pads_before[:-1], 0))
     return x, lines, depth * window.kernel[-1]
 
@@ -94,7 +91,7 @@ def _direct_on_two_pixels(site: Site, window: Window, channels: int, filters: in
         (1, math.prod(window.kernel[:-1]) * depth, 2 * filters),
         lambda w: narrow.two_pixel_filters(w, stride).transpose(order).reshape(2 * filters, -1).T,
     )
-    x = _padded_lines(site, site.input(0, order, any_strides), window)
+    x = padded_lines(site, site.input(0, order, any_strides), window)
     bias, _, y = narrow.two_pixel_result(site, order)
     window = replace(narrow.two_pixel_window(window), kernel=(*window.kernel[:-1], 1))
     shape, table = (row_count(y), depth, 2 * filters), window_table(window, x)
@@ -125,65 +122,4 @@ def _direct_weights(site: Site, order: tuple[int, ...], shape: tuple[int, int, i
         "filters",
         shape,
         lambda w: w.transpose(order).reshape(groups, columns, depth).swapaxes(1, 2),
-    )
-
-
-def _padded_lines(site: Site, x: Tensor, window: Window) -> Tensor:
-    """A contiguous copy with zeros at the ends of its lines, where the taps of a line lie side by side."""
-    axis, before = len(x.shape) - 2, window.pads_before[-1]
-    after = max(0, window.reach[-1] - before - x.shape[axis])
-    if not before and not after and x.is_contiguous():
-        return x
-    padded = site.extra((*x.shape[:axis], before + x.shape[axis] + after, x.shape[-1]))
-    site.permute(x, padded.narrowed(axis, before, x.shape[axis]))
-    for start, length in (0, before), (before + x.shape[axis], after):
-        if length:
-            fill_with_zeros(site, padded.narrowed(axis, start, length))
-    return padded
-
-
-def fill_with_zeros(site: Site, target: Tensor) -> None:
-    zero = Tensor.contiguous("zero", np.float32, (), np.zeros(4, np.uint8))
-    site.permute(zero.broadcast_to(target.shape), target)
-
-
-def _depthwise_weights_now(site: Site, channels: int, taps: int) -> Tensor:
-    w = site.input(1, (*range(1, site.operand(1).type.rank), 0))
-    padded = site.extra((taps, round_up(channels, LANES)))
-    site.permute(replace(w, shape=(taps, channels), strides=(channels, 1)), padded.narrowed(1, 0, channels))
-    if channels % LANES:
-        fill_with_zeros(site, padded.narrowed(1, channels, -channels % LANES))
-    packed = site.extra((padded.shape[1] // LANES, taps, LANES))
-    site.permute(replace(padded, shape=packed.shape, strides=(LANES, padded.shape[1], 1)), packed)
-    return packed
-
-
-def _depthwise(site: Site, window: Window, weights: np.ndarray | None) -> None:
-    order = channels_last(len(window.kernel) + 2)
-    copies = 2 if window.strides[-1] == 1 and narrow.takes_two_pixels(site, window) else 1
-    channels, taps = copies * int(site.operand(1).type.shape[0]), math.prod(window.kernel)
-
-    def pack(w: np.ndarray) -> np.ndarray:
-        padded = np.pad(np.tile(w.reshape(-1, taps), (copies, 1)), [(0, -channels % LANES), (0, 0)])
-        return padded.reshape(-1, LANES, taps).swapaxes(1, 2)
-
-    x = site.input(0, order, has_adjacent_columns)
-    if copies > 1:
-        x, window = _padded_lines(site, x, window), narrow.two_pixel_window(window)
-    bias, residual, y = (narrow.two_pixel_result if copies > 1 else epilogue_tensors)(site, order)
-    launch_per_channel(
-        site,
-        load_kernel("depthwise.convolve"),
-        x,
-        window,
-        y,
-        weights=_depthwise_weights_now(site, channels, taps)
-        if weights is None
-        else site.packed(
-            weights, f"depthwise {channels} by {LANES}", 4 * taps * round_up(channels, LANES), pack
-        ),
-        bias=bias,
-        residual=residual,
-        residual_stride=row_stride(residual),
-        **epilogue(site.attributes["activation"]),
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators import winograd
-from dataflow_rt.backends.cpu.generators.convolution import fill_with_zeros, windowed_input
+from dataflow_rt.backends.cpu.generators.convolution import windowed_input
 from dataflow_rt.backends.cpu.generators.launching import (
     FLOAT32,
     channels_last,
@@ -22,6 +22,7 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_stride,
 )
 from dataflow_rt.backends.cpu.generators.matmul import launch_product
+from dataflow_rt.backends.cpu.generators.padding import fill_with_zeros
 from dataflow_rt.backends.cpu.generators.pooling import inverse_counts, pool_noting_winners
 from dataflow_rt.backends.cpu.generators.weights import pack_now
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table

@@ -56,7 +56,9 @@ def launch_product(
     most_rows = min(_MOST_BLOCK_ROWS, CORE_CACHE_BYTES // 2 // (4 * min(depth * min(taps, 2), MOST_DEPTH)))
     if taps > 1 and taps * depth * columns < 1 << 16:  # With few weights, the table is what must stay near.
         most_rows = max(48, 512 // taps)
-    blocking = choose_blocking(rows, taps * depth, columns, len(groups), most_rows, site.cores, weights.panel, weights.is_paired)
+    blocking = choose_blocking(
+        rows, taps * depth, columns, len(groups), most_rows, site.cores, weights.panel, weights.is_paired
+    )
     work_floats = weights.work_floats(blocking.most_rows(rows))
     launch(
         site,
@@ -64,7 +66,8 @@ def launch_product(
         len(groups) * blocking.items,
         y,
         flops=2 * len(groups) * max(rows, 16) * taps * depth * columns,  # Few rows wait for their weights.
-        scratch_bytes=4 * (work_floats + round_up(depth, LANES)) + POINTER_BYTES * taps * blocking.most_rows(rows),
+        scratch_bytes=4 * (work_floats + round_up(depth, LANES))
+        + POINTER_BYTES * taps * blocking.most_rows(rows),
         blocking=blocking.table(),
         work_floats=work_floats,
         groups=np.ascontiguousarray(groups, np.int64),

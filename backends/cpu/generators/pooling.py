@@ -1,4 +1,4 @@
-"""Pooling, and the launch that depthwise convolution shares with it."""
+"""Pooling."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def pooling(site: Site) -> None:
     factors = (
         None if takes_maximum else inverse_counts(window, x.shape[1:-1], site.attributes["count_include_pad"])
     )
-    kernel = load_kernel("depthwise.pool", int(takes_maximum))
+    kernel = load_kernel("pooling.pool", int(takes_maximum))
     launch_per_channel(site, kernel, x, window, y, factors=factors, positions=math.prod(window.output))
 
 

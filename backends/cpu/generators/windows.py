@@ -13,26 +13,24 @@ from dataflow_rt.scheduler.tensors import Tensor
 POINTER_BYTES = 8
 
 
-def tap_positions(window: Window, axis: int) -> np.ndarray:
-    """[taps, outputs]: where each tap falls along a spatial axis of the unpadded input."""
-    taps = np.arange(window.kernel[axis]) * window.dilations[axis] - window.pads_before[axis]
-    return taps[:, None] + np.arange(window.output[axis]) * window.strides[axis]
-
-
-def window_table(window: Window, image: Tensor) -> np.ndarray:
-    """For a channels-last tensor."""
-    *line_axes, column_axis = range(len(window.kernel))
-    lines, columns = _offsets(window, image, line_axes), _offsets(window, image, [column_axis])
+def window_table(window: Window, image: Tensor, column_taps: Sequence[int] | None = None) -> np.ndarray:
+    """For a channels-last tensor. `column_taps` places the taps of the last axis, if they are uneven."""
+    taps = [np.arange(size) * step for size, step in zip(window.kernel, window.dilations, strict=True)]
+    if column_taps is not None:
+        taps[-1] = np.array(column_taps)
+    *line_axes, columns = (_offsets(window, image, axis, own) for axis, own in enumerate(taps))
+    lines = np.zeros((1, 1), np.int64)
+    for own in line_axes:
+        both = np.maximum(lines[:, None, :, None] + own[None, :, None, :], PADDING)
+        lines = both.reshape(len(lines) * len(own), -1)
     header = (*lines.shape[::-1], *columns.shape[::-1], image.strides[0])
     return np.concatenate([header, lines.ravel(), columns.ravel()], dtype=np.int64)
 
 
-def _offsets(window: Window, image: Tensor, axes: Sequence[int]) -> np.ndarray:
-    merged = np.zeros((1, 1), np.int64)
-    for axis in axes:
-        positions = tap_positions(window, axis)
-        inside = (positions >= 0) & (positions < image.shape[axis + 1])
-        own = np.where(inside, positions * image.strides[axis + 1], PADDING)
-        both = np.maximum(merged[:, None, :, None] + own[None, :, None, :], PADDING)
-        merged = both.reshape(len(merged) * len(own), -1)
-    return merged
+def _offsets(window: Window, image: Tensor, axis: int, taps: np.ndarray) -> np.ndarray:
+    """[taps, outputs] along one spatial axis."""
+    positions = taps[:, None] + (
+        np.arange(window.output[axis]) * window.strides[axis] - window.pads_before[axis]
+    )
+    inside = (positions >= 0) & (positions < image.shape[axis + 1])
+    return np.where(inside, positions * image.strides[axis + 1], PADDING)

@@ -113,13 +113,13 @@ def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
         blocking.items,
         y,
         flops=2 * 36 * tiles * depth * filters,
-        scratch_bytes=4 * (packed.work_floats(most_tiles) + planes + rows)
+        scratch_bytes=4 * (packed.work_floats(most_tiles) + 37 * plane_stride + rows)
         + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
-        scratch_bytes=4 * (packed.work_floats(most_tiles) + 37 * plane_stride + rows) + POINTER_BYTES * most_tiles * (36 + 1 + 16 + 16),
         blocking=blocking.table(),
         work_floats=packed.work_floats(most_tiles),
         most_tiles=most_tiles,
-        tile_stride=tile_stride, plane_stride=plane_stride,
+        tile_stride=tile_stride,
+        plane_stride=plane_stride,
         x=x,
         window=window_table(inputs, x),
         tiles=tiles,

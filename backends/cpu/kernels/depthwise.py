@@ -1,129 +1,79 @@
-"""Windows that treat each channel alone: depthwise convolution and pooling."""
+"""Depthwise convolution, in runs of adjacent pixels."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import moved, padded
-from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.backends.cpu.kernels.gemm import padded
+from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
+from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, kernel
+from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, COLUMNS, LINE_TAPS, RUN_PIXELS
 from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
-from dataflow_rt.backends.cpu.native.simd import load_some, maximum, splat, store_some
 from dataflow_rt.backends.cpu.native.tile import (
-    Tile,
-    add_lane_products,
     add_rows,
+    add_some_rows,
     clamp_tile,
-    row_pointers,
-    store_rows,
-    tile_rows,
+    sliding_products,
+    store_some_rows,
     zero_tile,
 )
 
-_eight_pixels, _one_pixel = zero_tile(8, 1), zero_tile(1, 1)
 
-
-@inline
-def _convolve_pixels(zero: Tile, pixel: int, block: Any) -> int:
-    table, pixels, taps, channels, weights, bias, residual, residual_stride, y, y_stride, low, high = block
-    while pixel + tile_rows(zero) <= pixels:
-        for channel in range(0, channels, LANES):
-            count = channels - channel
-            sums = add_rows(zero, bias + channel, 0, count) if is_given(bias) else zero
-            for tap in range(taps):
-                pointers = row_pointers(zero, table + (tap * pixels + pixel), channel)
-                sums = add_lane_products(sums, pointers, weights + (channel * taps + tap * LANES), count)
-            if is_given(residual):
-                sums = add_rows(sums, residual + (pixel * residual_stride + channel), residual_stride, count)
-            store_rows(clamp_tile(sums, low, high), y + (pixel * y_stride + channel), y_stride, count)
-        pixel += tile_rows(zero)
-    return pixel
-
-
-@kernel
-def convolve(
-    first: int,
-    last: int,
-    scratch: Floats,
-    x: Floats,
-    window: Ints,
-    pixels: int,
-    pixels_per_item: int,
-    channels: int,
-    weights: Floats,
-    bias: Floats,
-    residual: Floats,
-    residual_stride: int,
-    y: Floats,
-    y_stride: int,
-    code: int,
-    alpha: float,
-    beta: float,
-) -> None:
-    """Weights are [channels / LANES, taps, LANES]. Scratch is a row of padding, then the table."""
-    table = as_rows(scratch + padded(channels))
-    fill_row(scratch, channels, 0.0)
-    low, high = clamp_bounds(code, alpha, beta)
-    for item in range(first, last):
-        start = item * pixels_per_item
-        count = min(pixels_per_item, pixels - start)
-        point_at_taps(table, count, x, window, start, count, scratch)
-        target, addend = y + start * y_stride, moved(residual, start * residual_stride)
-        block = (
-            table,
-            count,
-            tap_count(window),
-            channels,
-            weights,
-            bias,
-            addend,
-            residual_stride,
-            target,
-            y_stride,
-            low,
-            high,
-        )
-        _convolve_pixels(_one_pixel(), _convolve_pixels(_eight_pixels(), 0, block), block)
-        activate(code, alpha, beta, count, channels, target, y_stride)
-
-
-def pool(takes_maximum: int) -> Any:
-    neutral = -math.inf if takes_maximum else 0.0
-    combine = inline(lambda a, b: maximum(a, b)) if takes_maximum else inline(lambda a, b: a + b)
+def convolve(taps: int, stride: int, dilation: int) -> Any:
+    """For a filter with this geometry along the last axis."""
+    zero, add_line = zero_tile(RUN_PIXELS, 1), sliding_products(taps, stride, dilation)
 
     @kernel
-    def pool_pixels(
+    def convolve_runs(
         first: int,
         last: int,
         scratch: Floats,
         x: Floats,
         window: Ints,
-        pixels: int,
-        pixels_per_item: int,
+        runs: int,
+        runs_per_item: int,
+        width: int,
         channels: int,
-        factors: Floats,
-        positions: int,
+        weights: Floats,
+        bias: Floats,
+        residual: Floats,
+        residual_stride: int,
         y: Floats,
         y_stride: int,
+        code: int,
+        alpha: float,
+        beta: float,
     ) -> None:
-        """Each of an image's `positions` is scaled by its entry in `factors`, if those are given."""
-        table, taps = as_rows(scratch + padded(channels)), tap_count(window)
-        fill_row(scratch, channels, neutral)
-        for item in range(first, last):
-            start = item * pixels_per_item
-            count = min(pixels_per_item, pixels - start)
-            point_at_taps(table, count, x, window, start, count, scratch)
-            for pixel in range(count):
-                factor = splat(factors[(start + pixel) % positions]) if is_given(factors) else splat(1.0)
-                for channel in range(0, channels, LANES):
-                    value = splat(neutral)
-                    for tap in range(taps):
-                        value = combine(
-                            value, load_some(table[tap * count + pixel] + channel, channels - channel)
-                        )
-                    store_some(y + ((start + pixel) * y_stride + channel), value * factor, channels - channel)
+        """The window's columns are runs, over lines of `width` pixels.
 
-    return pool_pixels
+        Weights are [channels / LANES, taps, LANES]. Scratch is a row of padding, then the table.
+        """
+        table, lines = as_rows(scratch + padded(channels)), window[LINE_TAPS]
+        fill_row(scratch, channels, 0.0)
+        low, high = clamp_bounds(code, alpha, beta)
+        for item in range(first, last):
+            count = min(runs_per_item, runs - item * runs_per_item)
+            point_at_taps(table, count, x, window, item * runs_per_item, count, scratch)
+            line, run = divmod(item * runs_per_item, window[COLUMNS])
+            column, line_pitch = run * RUN_PIXELS, window[COLUMN_TAPS] * count
+            start = pixel = line * width + column
+            for index in range(count):
+                live = min(RUN_PIXELS, width - column)
+                for channel in range(0, channels, LANES):
+                    rest = channels - channel
+                    sums = add_rows(zero(), bias + channel, 0, rest) if is_given(bias) else zero()
+                    for tap in range(lines):
+                        w = weights + (channel * lines + tap * LANES) * taps
+                        sums = add_line(sums, table + (tap * line_pitch + index), count, channel, rest, w)
+                    if is_given(residual):
+                        addend = residual + (pixel * residual_stride + channel)
+                        sums = add_some_rows(sums, addend, residual_stride, rest, live)
+                    target = y + (pixel * y_stride + channel)
+                    store_some_rows(clamp_tile(sums, low, high), target, y_stride, rest, live)
+                pixel += live
+                column = column + RUN_PIXELS if column + RUN_PIXELS < width else 0
+            activate(code, alpha, beta, pixel - start, channels, y + start * y_stride, y_stride)
+
+    return convolve_runs

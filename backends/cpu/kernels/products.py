@@ -93,7 +93,11 @@ def product(is_paired: int) -> Any:
                     point_at_rows(table, x + (x_offset + row * x_stride), x_stride, count)
             next_group, _, _, next_column, _ = locate_block(item + 1, rows, columns, blocking)
             following = first_block(matrix + (next_group - group) * size, taps * depth, next_column)
-            addends = (moved(bias, y_offset), moved(residual, y_offset + row * residual_stride), residual_stride)
+            addends = (
+                moved(bias, y_offset),
+                moved(residual, y_offset + row * residual_stride),
+                residual_stride,
+            )
             result = (y + (y_offset + row * y_stride), y_stride, code, alpha, beta)
             left, right = (table, count, 0, count, taps, depth), (matrix, columns, column, width)
             multiply(*left, *right, *addends, *result, following, scratch)

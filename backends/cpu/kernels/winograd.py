@@ -143,7 +143,9 @@ def convolve(is_paired: int) -> Any:
             for index in range(count):
                 for channel in range(0, depth, LANES):
                     target = v + (index * tile_stride + channel)
-                    transform_input(pixels + index, count, channel, depth - channel, target, plane_stride, work)
+                    transform_input(
+                        pixels + index, count, channel, depth - channel, target, plane_stride, work
+                    )
             for plane in range(36):
                 u = weights + plane * size
                 following = first_block(u + size if plane < 35 else weights, depth, column)
@@ -156,7 +158,9 @@ def convolve(is_paired: int) -> Any:
                 targets = (outputs + index, moved(residuals, index), count)
                 for channel in range(0, width, LANES):
                     addend = (
-                        load_some(bias + (column + channel), width - channel) if is_given(bias) else splat(0.0)
+                        load_some(bias + (column + channel), width - channel)
+                        if is_given(bias)
+                        else splat(0.0)
                     )
                     source = m + (index * tile_stride + channel)
                     _transform_output(

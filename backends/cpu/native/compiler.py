@@ -37,6 +37,10 @@ _KERNELS = "dataflow_rt.backends.cpu.kernels"
 _FLAGS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 
 
+# For recent AMD cores LLVM unrolls even large loops many times over, which only slows compiling.
+llvm.set_option("", "-unroll-partial-threshold=150")
+
+
 def inline(function: Callable[..., Any]) -> Any:
     """A helper that is compiled into its callers."""
     return numba.njit(forceinline=True, no_cfunc_wrapper=True, **_FLAGS)(function)
@@ -116,10 +120,10 @@ def _emit(entry: Any, symbol: str) -> tuple[list[str], bytes]:
             value.name = symbol
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = False
-    builder = llvm.create_pass_builder(target_machine(), tuning)
-    builder.getModulePassManager().run(module, builder)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    for _ in range(2):  # The second round removes the error paths that the first proved dead.
+        builder = llvm.create_pass_builder(target_machine(), tuning)
+        builder.getModulePassManager().run(module, builder)
     undefined = [function.name for function in module.functions if function.is_declaration]
     if python := [name for name in undefined if name.startswith(("Py", "numba", "NRT"))]:
         raise TypeError(f"{symbol} can raise or allocate, and so needs {python[0]}")

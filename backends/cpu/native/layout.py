@@ -34,6 +34,15 @@ def paired_blocks(depth: int) -> tuple[int, int]:
     return blocks, (depth + 3 * blocks - 1) // (3 * blocks)
 
 
+# Depthwise convolution makes this many adjacent pixels at once, from inputs that it loads once.
+RUN_PIXELS = 8
+
+
+def run_positions(taps: int, stride: int, dilation: int) -> list[int]:
+    """The pixels along a line that a run reads, from its first."""
+    return sorted({pixel * stride + tap * dilation for pixel in range(RUN_PIXELS) for tap in range(taps)})
+
+
 class Code(IntEnum):
     """Elementwise functions of a and b, with parameters alpha and beta. CLAMP is Relu, Clip, and none."""
 

@@ -20,6 +20,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from dataflow_rt.backends.cpu import host
+from dataflow_rt.backends.cpu.native.compiler_process import compile_apart
 from dataflow_rt.cache import cache_errors, cache_folder, cache_root, source_digest
 from dataflow_rt.eviction import mark_used
 from dataflow_rt.progress import announce
@@ -98,9 +99,7 @@ def _object_code(name: str) -> ObjectCode:
         return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
 
     announce(f"compiling kernels for this processor, once, into {cache_root()}")
-    from dataflow_rt.backends.cpu.native.compiler import compile_kernel
-
-    compiled = compile_kernel(name)
+    compiled = ObjectCode(*compile_apart(name))
     body = json.dumps(compiled[:2]).encode() + b"\n" + compiled.code
     with cache_errors():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

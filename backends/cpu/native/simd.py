@@ -69,7 +69,9 @@ def emit_load(builder: Any, pointer: Any, count: Any = None) -> Any:
 
     def masked() -> Any:
         mask = _emit_mask(builder, count)
-        return call_llvm(builder, f"llvm.masked.load.{_SUFFIX}.p0", VECTOR, address, I32(4), mask, VECTOR(None))
+        return call_llvm(
+            builder, f"llvm.masked.load.{_SUFFIX}.p0", VECTOR, address, I32(4), mask, VECTOR(None)
+        )
 
     return _whole_or_part(builder, count, lambda: builder.load(address, align=4), masked)
 
@@ -79,7 +81,9 @@ def emit_store(builder: Any, pointer: Any, value: Any, count: Any = None) -> Non
 
     def masked() -> Any:
         mask = _emit_mask(builder, count)
-        return call_llvm(builder, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), value, address, I32(4), mask)
+        return call_llvm(
+            builder, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), value, address, I32(4), mask
+        )
 
     _whole_or_part(builder, count, lambda: builder.store(value, address, align=4), masked)
 

@@ -7,7 +7,7 @@ the functions that take `columns`, only the last vector of a row may be partial.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -16,6 +16,7 @@ from numba.extending import intrinsic, register_model
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.native.compiler import TYPES
+from dataflow_rt.backends.cpu.native.layout import run_positions
 from dataflow_rt.backends.cpu.native.pointers import emitting
 from dataflow_rt.backends.cpu.native.simd import (
     VECTOR,
@@ -73,31 +74,56 @@ def row_length(_: Any, tile: Any) -> Any:
     return emitting(types.int64(tile), lambda builder, _: I64(tile.vectors * LANES))
 
 
+def _row_at(builder: Any, pointer: Any, stride: Any, row: int, column: int, live: Any) -> Any:
+    """Rows from `live` on, if it is given, fall on the last one that is live."""
+    if live is None:
+        return _at(builder, pointer, stride, row, column)
+    index = builder.select(builder.icmp_signed("<", I64(row), live), I64(row), builder.sub(live, I64(1)))
+    return _at(builder, builder.gep(pointer, [builder.mul(index, stride)]), stride, 0, column)
+
+
+def _emit_add(
+    tile: Any, builder: Any, acc: Any, source: Any, stride: Any, columns: Any, live: Any = None
+) -> Any:
+    def element(row: int, column: int) -> Any:
+        address = _row_at(builder, source, stride, row, column, live)
+        value = emit_load(builder, address, tile.lanes(builder, column, columns))
+        return builder.fadd(tile.get(builder, acc, row, column), value)
+
+    return tile.build(builder, element)
+
+
+def _emit_store(
+    tile: Any, builder: Any, acc: Any, target: Any, stride: Any, columns: Any, live: Any = None
+) -> None:
+    # Backwards where rows may fall together, so that the live one is written last.
+    for row in range(tile.rows) if live is None else reversed(range(tile.rows)):
+        for column in range(tile.vectors):
+            value, lanes = tile.get(builder, acc, row, column), tile.lanes(builder, column, columns)
+            emit_store(builder, _row_at(builder, target, stride, row, column, live), value, lanes)
+
+
 @intrinsic
 def add_rows(_: Any, tile: Any, source: Any, stride: Any, columns: Any) -> Any:
     """The tile plus a block of memory. A stride of 0 adds one row to all."""
+    return emitting(tile(tile, source, types.int64, types.int64), partial(_emit_add, tile))
 
-    def emit(builder: Any, acc: Any, source: Any, stride: Any, columns: Any) -> Any:
-        def element(row: int, column: int) -> Any:
-            value = emit_load(
-                builder, _at(builder, source, stride, row, column), tile.lanes(builder, column, columns)
-            )
-            return builder.fadd(tile.get(builder, acc, row, column), value)
 
-        return tile.build(builder, element)
-
-    return emitting(tile(tile, source, types.int64, types.int64), emit)
+@intrinsic
+def add_some_rows(_: Any, tile: Any, source: Any, stride: Any, columns: Any, live: Any) -> Any:
+    return emitting(tile(tile, source, types.int64, types.int64, types.int64), partial(_emit_add, tile))
 
 
 @intrinsic
 def store_rows(_: Any, tile: Any, target: Any, stride: Any, columns: Any) -> Any:
-    def emit(builder: Any, acc: Any, target: Any, stride: Any, columns: Any) -> None:
-        for row in range(tile.rows):
-            for column in range(tile.vectors):
-                value, lanes = tile.get(builder, acc, row, column), tile.lanes(builder, column, columns)
-                emit_store(builder, _at(builder, target, stride, row, column), value, lanes)
+    return emitting(types.void(tile, target, types.int64, types.int64), partial(_emit_store, tile))
 
-    return emitting(types.void(tile, target, types.int64, types.int64), emit)
+
+@intrinsic
+def store_some_rows(_: Any, tile: Any, target: Any, stride: Any, columns: Any, live: Any) -> Any:
+    return emitting(
+        types.void(tile, target, types.int64, types.int64, types.int64), partial(_emit_store, tile)
+    )
 
 
 @intrinsic
@@ -121,12 +147,16 @@ def _pointer_for_each_row(tile: Any, source: Any, pointer: Callable[..., Any]) -
 @intrinsic
 def row_pointers(_: Any, tile: Any, table: Any, shift: Any) -> Any:
     """One pointer from a table for each row of the tile, moved by `shift` elements."""
-    return _pointer_for_each_row(tile, table, lambda b, row, table, n: b.gep(b.load(b.gep(table, [row])), [n]))
+    return _pointer_for_each_row(
+        tile, table, lambda b, row, table, n: b.gep(b.load(b.gep(table, [row])), [n])
+    )
 
 
 @intrinsic
 def rows_at(_: Any, tile: Any, first: Any, stride: Any) -> Any:
-    return _pointer_for_each_row(tile, first, lambda b, row, first, stride: b.gep(first, [b.mul(row, stride)]))
+    return _pointer_for_each_row(
+        tile, first, lambda b, row, first, stride: b.gep(first, [b.mul(row, stride)])
+    )
 
 
 def _sides(builder: Any, tile: Any, rows: Any, index: Any, weights: Any, line: int = 0) -> tuple[Any, Any]:
@@ -147,7 +177,9 @@ def _outer(combine: Callable[..., Any]) -> Any:
     def apply(_: Any, tile: Any, rows: Any, index: Any, weights: Any) -> Any:
         def emit(builder: Any, acc: Any, *operands: Any) -> Any:
             x, w = _sides(builder, tile, *operands)
-            return tile.build(builder, lambda r, c: combine(builder, tile.get(builder, acc, r, c), x(r), w[c]))
+            return tile.build(
+                builder, lambda r, c: combine(builder, tile.get(builder, acc, r, c), x(r), w[c])
+            )
 
         return emitting(tile(tile, rows, types.int64, weights), emit)
 
@@ -186,23 +218,36 @@ def add_paired_products(_: Any, tile: Any, rows: Any, index: Any, third: Any, we
     return emitting(tile(tile, rows, types.int64, types.int64, weights), emit)
 
 
-@intrinsic
-def add_lane_products(_: Any, tile: Any, rows: Any, weights: Any, columns: Any) -> Any:
-    """tile[r, :] += rows[r][:] * weights[:]"""
+def sliding_products(taps: int, stride: int, dilation: int) -> Any:
+    """An intrinsic that adds one line of a depthwise filter to a tile of adjacent pixels, one vector wide.
 
-    def emit(builder: Any, acc: Any, rows: Any, weights: Any, columns: Any) -> Any:
-        right = [
-            emit_load(builder, _at(builder, weights, I64(0), 0, column)) for column in range(tile.vectors)
-        ]
+    Each input is loaded once, through `pixels[i * pitch]` for the i-th of `run_positions`.
+    """
+    positions = run_positions(taps, stride, dilation)
 
-        def element(row: int, column: int) -> Any:
-            source = _at(builder, builder.extract_value(rows, row), I64(0), 0, column)
-            left = emit_load(builder, source, tile.lanes(builder, column, columns))
-            return emit_fma(builder, left, right[column], tile.get(builder, acc, row, column))
+    @intrinsic
+    def apply(_: Any, tile: Any, pixels: Any, pitch: Any, channel: Any, count: Any, weights: Any) -> Any:
+        def emit(
+            builder: Any, acc: Any, pixels: Any, pitch: Any, channel: Any, count: Any, weights: Any
+        ) -> Any:
+            @cache
+            def x(position: int) -> Any:
+                pixel = builder.load(_at(builder, pixels, pitch, positions.index(position), 0))
+                return emit_load(builder, builder.gep(pixel, [channel]), count)
 
-        return tile.build(builder, element)
+            w = [emit_load(builder, _at(builder, weights, I64(0), 0, tap)) for tap in range(taps)]
 
-    return emitting(tile(tile, rows, weights, types.int64), emit)
+            def element(row: int, _: int) -> Any:
+                total = tile.get(builder, acc, row, 0)
+                for tap in range(taps):
+                    total = emit_fma(builder, x(row * stride + tap * dilation), w[tap], total)
+                return total
+
+            return tile.build(builder, element)
+
+        return emitting(tile(tile, pixels, types.int64, types.int64, types.int64, weights), emit)
+
+    return apply
 
 
 @intrinsic
