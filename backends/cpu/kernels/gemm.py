@@ -160,7 +160,8 @@ def multiply(
     """y[r] = activation(bias + residual[r] + the sum of x[t, r, k] * weights[t * depth + k]).
 
     x[t, r, k] is table[t * pitch + r][shift + k]. Only `columns` of the weights are used, from
-    `first_column` on. Each block of weights is fetched while the one before it is used, and `following` during the last.
+    `first_column` on. Each block of weights is fetched while the one before it is used, and
+    `following` during the last. `work` is for the paired product, which takes the same arguments.
     """
     weights = first_block(weights, taps * depth, first_column)
     taps_at_once = max(1, MOST_DEPTH // depth)

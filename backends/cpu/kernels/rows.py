@@ -160,7 +160,7 @@ def reduce(takes_maximum: int) -> Any:
     def reduce_middle(
         first: int, last: int, scratch: Floats, x: Floats, length: int, inner: int, factor: float, y: Floats
     ) -> None:
-        """[outer, length, inner] to [outer, inner]. An item is a vector of the result, or a row's one number."""
+        """[outer, length, inner] to [outer, inner]. An item is one vector of the result."""
         vectors = (inner + LANES - 1) // LANES
         for item in range(first, last):
             outer, column = item // vectors, item % vectors * LANES
@@ -171,10 +171,8 @@ def reduce(takes_maximum: int) -> Any:
                 whole, rest = divmod(length, LANES)
                 tail = keep_some(load_some(source + whole * LANES, rest), rest, neutral)
                 value = combine(reduce_vectors(source, whole, LANES, LANES), tail)
-                if takes_maximum:  # `largest` may drop a NaN, which this sum of zeros keeps.
-                    value = largest(value) + total(clamp(value, 0.0, 0.0))
-                else:
-                    value = total(value)
+                # `largest` may drop a NaN, which this sum of zeros keeps.
+                value = largest(value) + total(clamp(value, 0.0, 0.0)) if takes_maximum else total(value)
             store_some(y + (outer * inner + column), value * factor, inner - column)
 
     return reduce_middle

@@ -97,7 +97,8 @@ def merge_native_steps(plan: TaskPlan) -> TaskPlan:
     arena = Tensor.contiguous("arena", np.uint8, [plan.arena_bytes])
     steps: list[Step] = []
     for is_native, group in groupby(plan.steps, lambda step: isinstance(step.function, NativeFunction)):
-        steps += [_merged(list(group), plan, arena)] if is_native else group
+        run = list(group)
+        steps += [_merged(run, plan, arena)] if is_native else run
     offsets = {**plan.offsets, arena.buffer: 0}
     return replace(plan, steps=tuple(steps), lifetimes=find_lifetimes(steps), offsets=offsets)
 
