@@ -92,9 +92,8 @@ def _right_side(site: Site) -> Weights:
     value = site.operand(1).type.value
     if value is None:
         return pack_now(site, site.input(1, fits=any_strides))
-    return pack_constant(
-        site, value, "matrices", (math.prod(value.shape[:-2]), *value.shape[-2:]), np.asarray
-    )
+    *leading, depth, columns = value.shape
+    return pack_constant(site, value, "matrices", (math.prod(leading), depth, columns), np.asarray)
 
 
 def fully_connected(site: Site) -> None:

@@ -71,7 +71,7 @@ def pack_paired(matrix: np.ndarray, target: np.ndarray) -> None:
     blocks, third = paired_blocks(depth)
     rows, columns = _balance(np.abs(matrix))
     # With mixed signs the pairs' products cancel, even for inputs that are all positive.
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), depth)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), depth)
     row_factors, column_factors = _inverse(rows) * signs, _inverse(columns)
     pitch, height = round_up(width, LANES), 2 + 3 * third
     balance = np.pad(rows * signs, (0, blocks * 3 * third - depth)).reshape(-1, third)

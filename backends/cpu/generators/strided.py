@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,7 @@ def chain(site: Site) -> None:
     instructions = [_instruction(step, operands) for step in steps]
     values = len(operands) + len(steps)
     # The kernel reads only float32 inputs: Pow's exponent, whatever its type, is part of the code.
-    pointers = [x if x.dtype == FLOAT32 else y for x in spread] + [None] * MOST_INPUTS
+    pointers: list[Any] = [x if x.dtype == FLOAT32 else y for x in spread] + [None] * MOST_INPUTS
     launch(
         site,
         load_kernel("strided.chain"),

@@ -57,7 +57,7 @@ class NativeFunction:
     def prepare(self) -> None:
         script_runner()
         fields = [field for launch in self.launches for field in self._record(launch)]
-        self._script = (ctypes.c_int64 * len(fields)).from_buffer(np.array(fields, np.int64))
+        self._script = (ctypes.c_int64 * len(fields)).from_buffer(np.array(fields, np.int64).data)
 
     def run(self, inputs: Sequence[Any], outputs: list[Any], scratch: Sequence[Any]) -> None:
         bases = [address_of(array) for array in (*inputs, *outputs, *scratch)]

@@ -8,7 +8,7 @@ several tasks take one each.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
 from threading import Lock, Thread
@@ -67,7 +67,7 @@ class Team(ForkAware):
     def renew(self) -> None:
         self._busy = ctypes.c_int64()
 
-    def run(self, script: Any, launches: int, bases: Sequence[int], most_lanes: int) -> None:
+    def run(self, script: Any, launches: int, bases: list[Any], most_lanes: int) -> None:
         busy, runner = self._busy, script_runner()
         lanes = max(1, min(most_lanes, self._cores - busy.value))
         counters = LINE * (lanes + 1)
