@@ -14,6 +14,7 @@ from dataflow_rt.cli import main
 from dataflow_rt.lowering.reference import ReferenceFunction
 from dataflow_rt.passes.precision import narrow_storage
 from dataflow_rt.runtime import automatic
+from dataflow_rt.scheduler import partition
 from dataflow_rt.scheduler.placement import Job, place_jobs
 from tests.conftest import has_gpu
 from tests.core.checks import assert_close, assert_owned, graph_of, normal, reference
@@ -81,7 +82,8 @@ def test_branches_on_two_backends_overlap(pair, monkeypatch):
         return b.op("Add", b.op("CumSum", x, 0, name="down"), b.op("CumSum", x, 1, name="across"))
 
     monkeypatch.setattr(ReferenceFunction, "compute", waiting)
-    inputs = {"x": normal(600, 600)}
+    monkeypatch.setattr(partition, "TASK_SECONDS", 1e-9)  # Branches this short would not get a task each.
+    inputs = {"x": normal(60, 60)}
     graph = graph_of(body, **inputs)
     placement = dfrt.Placement(pair[0], nodes={"across": pair[1]})
     with dfrt.compile(graph, pair, threads=2, placement=placement) as model:

@@ -87,9 +87,11 @@ INLINE void Softmax(Row<float>& x, Index lane, Index width, float) {
 
 INLINE void LogSoftmax(Row<float>& x, Index lane, Index width, float) {
     subtract_largest(x, lane, width);
-    float sum = 0;
-    OWN_ELEMENTS sum += expf(x[chunk].at[i]);
-    float shift = logf(across_row<false>(sum));
+    // The largest element's share of 1 is kept apart, or it would swallow the small ones.
+    float peaks = 0, rest = 0;
+    OWN_ELEMENTS (x[chunk].at[i] == 0 ? peaks : rest) += expf(x[chunk].at[i]);
+    peaks = across_row<false>(peaks);
+    float shift = log1pf(across_row<false>(rest) + (peaks - 1));
     EACH_ELEMENT x[chunk].at[i] -= shift;
 }
 
