@@ -165,8 +165,9 @@ def test_a_limit_that_is_no_size_is_refused(size):
 
 
 def test_the_plan_is_flat_in_the_batch_size(backend):
+    least = 80_000_000 if backend == "cuda" else 2_000_000  # A GPU's slices are far larger.
     with dfrt.compile(layers(), backend) as model:
-        small, large = (model.plan({"x": (count, WIDTH)}).peak_bytes for count in (2_000_000, 20_000_000))
+        small, large = (model.plan({"x": (count, WIDTH)}).peak_bytes for count in (least, 10 * least))
     assert large <= 1.1 * small
 
 
