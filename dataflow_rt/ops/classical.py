@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dataflow_rt.ir.dims import Shape
@@ -35,3 +37,23 @@ def _label_dtype(_: TensorType, *, values: np.ndarray) -> np.dtype:
 def label_encoder(xp: Namespace, x: Array, *, keys: np.ndarray, values: np.ndarray) -> Array:
     """`values` has one more entry than `keys`, for inputs that match none."""
     return values[positions_in(keys, x), ...]
+
+
+def _encoded_shape(x: TensorType, *, categories: np.ndarray) -> Shape:
+    return (*x.shape, len(categories))
+
+
+@operator("ai.onnx.ml.OneHotEncoder", shape=_encoded_shape, dtype=lambda _: np.float32, rows=any_axis)
+def one_hot_encoder(xp: Namespace, x: Array, *, categories: np.ndarray, zeros: int = 1) -> Array:
+    positions = positions_in(categories, x)
+    if not zeros and (positions < 0).any():
+        raise ValueError(f"{x[positions < 0].tolist()[0]!r} is not one of its categories")
+    return (positions[..., None] == np.arange(len(categories))).astype(np.float32)
+
+
+@operator("ai.onnx.ml.ZipMap")
+def zip_map(xp: Namespace, x: Array, *, labels: Sequence[int | str]) -> Array:
+    """A list with a dictionary for each row."""
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise ValueError(f"it needs rows of {len(labels)} scores, and has shape {list(x.shape)}")
+    return [dict(zip(labels, row, strict=True)) for row in x.reshape(-1, len(labels)).tolist()]

@@ -9,7 +9,7 @@ import numpy as np
 from dataflow_rt.ir.dims import Shape
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.registry import Namespace, operator
-from dataflow_rt.ops.rules import leading_axis
+from dataflow_rt.ops.rules import leading_axis, same_shape
 
 _MEMBER = 6
 # For each mode but membership, the answer when the feature is below, at or above the split, or is NaN.
@@ -68,7 +68,7 @@ def tree_ensemble(
         return children[taken], is_leaf[taken]
 
     scores = np.empty((len(x), n_targets), x.dtype)
-    chunk = max(1, _PATHS_AT_ONCE // max(len(roots), 1))
+    chunk = max(1, _PATHS_AT_ONCE // max(len(roots) * targets[:1].size, 1))
     for start in range(0, len(x), chunk):
         rows = np.arange(start, min(start + chunk, len(x)))
         leaves = _descend(step, rows, roots, len(features))
@@ -109,21 +109,33 @@ def _descend(
 def _combine(targets: Array, weights: Array, target_count: int, how: int) -> Array:
     if how not in (_AVERAGE, _SUM, _MIN, _MAX):
         raise ValueError(f"aggregate_function must be 0 to 3, and is {how}")
-    places = np.arange(len(targets))[:, None], targets
-    scores = np.zeros((len(targets), target_count))
+    if targets.size and targets.max() >= target_count:
+        raise IndexError(f"a leaf votes for target {targets.max()}, and there are {target_count}")
+    # A leaf may have an axis of votes. `ufunc.at` is quick only on flat arrays of one type.
+    rows, trees = targets.shape[:2]
+    places = (targets.reshape(rows, -1) + np.arange(rows)[:, None] * target_count).ravel()
+    scores, weights = np.zeros(rows * target_count), weights.astype(np.float64).ravel()
     if how in (_MIN, _MAX):
         scores[places] = weights  # A target that no tree reaches stays 0.
     {_MIN: np.minimum, _MAX: np.maximum}.get(how, np.add).at(scores, places, weights)
-    return scores / targets.shape[1] if how == _AVERAGE else scores
+    return (scores / trees if how == _AVERAGE else scores).reshape(rows, target_count)
+
+
+@operator("TransformScores", shape=same_shape, rows=leading_axis)
+def transform_scores(xp: Namespace, scores: Array, *, how: int) -> Array:
+    """TreeEnsemble's `post_transform` alone, for the other estimators."""
+    return _transform(scores, how).astype(scores.dtype)
 
 
 def _transform(scores: Array, how: int) -> Array:
+    if how == _NONE:
+        return scores
     from scipy import special
 
     if how == _SOFTMAX_ZERO:
         return np.nan_to_num(special.softmax(np.where(scores == 0, -np.inf, scores), axis=1))
     if how == _SOFTMAX:
         return special.softmax(scores, axis=1)
-    if how not in (_NONE, _LOGISTIC, _PROBIT):
+    if how not in (_LOGISTIC, _PROBIT):
         raise ValueError(f"post_transform must be 0 to 4, and is {how}")
-    return {_LOGISTIC: special.expit, _PROBIT: special.ndtri}.get(how, np.asarray)(scores)
+    return special.expit(scores) if how == _LOGISTIC else special.ndtri(scores)
