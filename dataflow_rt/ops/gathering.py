@@ -147,7 +147,7 @@ def _gathered_from(g: Array | TensorType, indices: Array | TensorType, size: Any
 def gather_gradient(xp: Namespace, g: Array, indices: Array, size: Array, *, axis: int) -> Array:
     """Sums the slices of g into the places along an axis of `size` that they were gathered from."""
     shape = _gathered_from(g, indices, size, axis=axis)
-    positions = _positions(xp, indices, shape[axis]).ravel()
+    positions = _positions(xp, indices, int(shape[axis])).ravel()
     target = xp.zeros((shape[axis], *with_size(shape, axis)), g.dtype)
     slices = xp.moveaxis(g.reshape(with_size(shape, axis, len(positions))), axis, 0)
     if xp is not np:

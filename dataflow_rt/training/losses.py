@@ -66,7 +66,7 @@ class CrossEntropy:
             target, np.dtype(np.int64), shape[: self.axis] + shape[self.axis + 1 :], sizes
         )
         counted = labels != IGNORED
-        (classes,) = _known_sizes([shape[self.axis]], sizes) or [math.inf]
+        classes = min(_known_sizes([shape[self.axis]], sizes) or (), default=math.inf)
         if (outside := counted & ((labels < 0) | (labels >= classes))).any():
             raise InputError(
                 f"the target holds {labels[outside][0]}, "

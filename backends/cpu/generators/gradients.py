@@ -131,11 +131,8 @@ def conv_input_gradient(site: Site) -> None:
     y = site.output(0, order)
     depth, columns = w.shape[0] // groups, w.shape[1]
     # As [groups, *kernel, depth, columns].
-    shape, strides = (
-        (groups, *w.shape[2:], depth, columns),
-        (depth * w.strides[0], *w.strides[2:], *w.strides[:2]),
-    )
-    w = replace(w, shape=shape, strides=strides)
+    strides = (depth * w.strides[0], *w.strides[2:], *w.strides[:2])
+    w = replace(w, shape=(groups, *w.shape[2:], depth, columns), strides=strides)
     for phase in product(*(range(min(pair)) for pair in zip(window.strides, y.shape[1:], strict=False))):
         target, taps, own = _phase(phase, y, w, window)
         if not taps.size:

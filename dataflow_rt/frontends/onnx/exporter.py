@@ -151,12 +151,12 @@ class _Writer:
         for key, value in {**required, **_chosen_attributes(operation)}.items():
             if isinstance(value, Graph):
                 value = self._body(value, names[own:])
-            node.attribute.append(_attribute(key, value, int(schema.attributes[key].type)))
+            node.attribute.append(_attribute(key, value, schema.attributes[key].type.value))
 
     def _as_required(self, x: Operand | None, schema: defs.OpSchema, index: int) -> str:
         """Our operators take sizes and indices in any integer type, where ONNX's may want int64."""
         allowed = schema.inputs[min(index, len(schema.inputs) - 1)].types
-        dtype = x and x.type.dtype
+        dtype = x.type.dtype if x else None
         if dtype is None or dtype.kind not in "iu" or f"tensor({dtype})" in allowed or len(allowed) > 2:
             return self._name(x)
         wide = unique_name(f"{self._name(x)}/int64", self.taken)
@@ -173,7 +173,8 @@ class _Writer:
 
 def _value_info(name: str, type_: TensorType) -> ValueInfoProto:
     element = TensorProto.UNDEFINED if type_.dtype is None else helper.np_dtype_to_tensor_dtype(type_.dtype)
-    shape = type_.known_shape and [dim if isinstance(dim, int) else _size_name(dim) for dim in type_.shape]
+    known = type_.known_shape
+    shape = None if known is None else [dim if isinstance(dim, int) else _size_name(dim) for dim in known]
     proto = helper.make_tensor_type_proto(element, shape)
     wrappers = {"sequence": helper.make_sequence_type_proto, "optional": helper.make_optional_type_proto}
     for container in reversed(type_.container.split()):
@@ -197,4 +198,4 @@ def _attribute(name: str, value: Any, kind: int) -> AttributeProto:
         AttributeProto.TENSOR: numpy_helper.from_array,
         AttributeProto.TYPE_PROTO: lambda element: helper.make_tensor_type_proto(element, None),
     }
-    return helper.make_attribute(name, convert.get(kind, lambda same: same)(value), attr_type=kind)  # type: ignore[arg-type]
+    return helper.make_attribute(name, convert.get(kind, lambda same: same)(value), attr_type=kind)

@@ -128,7 +128,7 @@ def _forest_scores(node: Node, prefix: str, targets: np.ndarray, count: int, bas
             raise ValueError("it refers to a node that its tree does not have")
         return found
 
-    children = {}
+    children: dict[str, Any] = {}
     for side in "true", "false":
         child = np.arange(len(keys))
         child[~is_leaf] = places(trees[~is_leaf], _numbers(node, f"nodes_{side}nodeids", np.int64)[~is_leaf])
