@@ -151,7 +151,8 @@ class _Writer:
         for key, value in {**required, **_chosen_attributes(operation)}.items():
             if isinstance(value, Graph):
                 value = self._body(value, names[own:])
-            node.attribute.append(_attribute(key, value, schema.attributes[key].type.value))
+            kind: Any = schema.attributes[key].type  # Its stub does not say that it is a number.
+            node.attribute.append(_attribute(key, value, int(kind)))
 
     def _as_required(self, x: Operand | None, schema: defs.OpSchema, index: int) -> str:
         """Our operators take sizes and indices in any integer type, where ONNX's may want int64."""
