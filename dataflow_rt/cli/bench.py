@@ -7,7 +7,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from time import perf_counter
 from typing import Any
 
-from dataflow_rt.cli.input_options import add_input_arguments, chosen_inputs, positive
+from dataflow_rt.cli.counts import count
+from dataflow_rt.cli.input_options import add_input_arguments, chosen_inputs
 from dataflow_rt.cli.model_options import add_model_arguments, compile_model
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_input_arguments(parser)
     add = parser.add_argument
     add("--seconds", type=_duration, default=3.0, metavar="S", help="how long to keep calling; default: 3")
-    add("--callers", type=positive, default=1, metavar="N", help="threads that call at once; default: 1")
+    add("--callers", type=count, default=1, metavar="N", help="threads that call at once; default: 1")
     add("--json", action="store_true", help="print the figures as JSON, in seconds and bytes")
 
 

@@ -1,15 +1,14 @@
-"""The options that choose inputs and name results, for the commands that look at a model."""
+"""The options that choose inputs, for the commands that look at a model."""
 
 from __future__ import annotations
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dataflow_rt.cli.counts import count
 from dataflow_rt.errors import InputError
-from dataflow_rt.staging import replacing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 def add_input_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("inputs", "Free sizes are guessed, and values made up, unless given.")
     group.add_argument("--inputs", type=Path, metavar="INPUTS.npz", help="one array for each input, by name")
-    group.add_argument("--batch", type=positive, metavar="N", help="the leading free size; default: 1")
+    group.add_argument("--batch", type=count, metavar="N", help="the leading free size; default: 1")
     group.add_argument(
         "--shape",
         type=_named_shape,
@@ -49,31 +48,6 @@ def chosen_inputs(arguments: Namespace, graph: Graph) -> dict[str, np.ndarray]:
     if arguments.shape or arguments.batch:
         raise InputError("--inputs has shapes of its own; leave out --shape and --batch")
     return read_arrays(arguments.inputs)
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
-
-
-def result_file(*suffixes: str) -> Callable[[str], Path]:
-    """The suffix says what is written, and keeps a slip of the hand from replacing the model."""
-
-    def check(text: str) -> Path:
-        if Path(text).suffix not in suffixes:
-            raise ArgumentTypeError(f"expected a {' or '.join(suffixes)} file, not {text!r}")
-        if not Path(text).parent.is_dir():
-            raise ArgumentTypeError(f"there is no folder for {text!r}")
-        return Path(text)
-
-    return check
-
-
-def write_result(path: Path, content: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(content, "utf-8")
-    print(f"Wrote {path}")
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

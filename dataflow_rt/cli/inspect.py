@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dataflow_rt as dfrt
-from dataflow_rt.cli.input_options import add_input_arguments, chosen_shapes, result_file, write_result
+from dataflow_rt.cli.input_options import add_input_arguments, chosen_shapes
 from dataflow_rt.cli.model_options import add_model_arguments, compile_model
+from dataflow_rt.cli.result_files import result_file, write_result
 
 if TYPE_CHECKING:
     from dataflow_rt.ir.graph import Graph

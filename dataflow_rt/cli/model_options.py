@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 _COMPILE_OPTIONS = ("backend", "executor", "granularity", "threads", "precision", "memory_limit", "planner")
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser, executor: str = "parallel") -> None:
+    """`executor` is the command's default, for its help."""
     parser.add_argument("model", metavar="MODEL", help="a model file, or hf://org/repo/file")
     group = parser.add_argument_group("compiling")
     group.add_argument(
@@ -33,7 +34,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         )
     group.add_argument("--place-default", metavar="BACKEND", help="for the rest, which is otherwise measured")
     group.add_argument("--placement-profile", metavar="FILE", help="where measured costs are kept")
-    group.add_argument("--executor", choices=EXECUTOR_NAMES, help="default: parallel")
+    group.add_argument("--executor", choices=EXECUTOR_NAMES, help=f"default: {executor}")
     group.add_argument("--granularity", choices=GRANULARITIES, help="op makes a task of each function")
     group.add_argument("--threads", type=int, metavar="N", help="default: every core that may be used")
     group.add_argument("--precision", choices=PRECISIONS, help="default: float32")

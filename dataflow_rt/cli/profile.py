@@ -8,14 +8,10 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from dataflow_rt.cli.input_options import (
-    add_input_arguments,
-    chosen_inputs,
-    positive,
-    result_file,
-    write_result,
-)
+from dataflow_rt.cli.counts import count
+from dataflow_rt.cli.input_options import add_input_arguments, chosen_inputs
 from dataflow_rt.cli.model_options import add_model_arguments, compile_model
+from dataflow_rt.cli.result_files import result_file, write_result
 
 if TYPE_CHECKING:
     from dataflow_rt.runtime.engine import Engine
@@ -25,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add_input_arguments(parser)
     add = parser.add_argument
-    add("--runs", type=positive, default=5, metavar="N", help="calls to record, after one more; default: 5")
-    add("--nodes", type=positive, default=10, metavar="N", help="the slowest nodes to list; default: 10")
+    add("--runs", type=count, default=5, metavar="N", help="calls to record, after one more; default: 5")
+    add("--nodes", type=count, default=10, metavar="N", help="the slowest nodes to list; default: 10")
     add("-o", "--trace", type=result_file(".json"), metavar="FILE.json", help="open it in Perfetto")
 
 
@@ -61,10 +57,10 @@ def _flops_by_operator(engine: Engine, inputs: dict[str, Any]) -> Counter[str]:
 
     flops: Counter[str] = Counter()
     signature = planned_signature(engine.graph, {name: array.shape for name, array in inputs.items()})
-    for binding, count in Counter(part.binding for part in engine.parts(signature)).items():
+    for binding, slices in Counter(part.binding for part in engine.parts(signature)).items():
         for operation in binding.graph.operations:
             if find_operator(operation.type).flops:
-                flops[operation.type] += count * count_flops(operation)
+                flops[operation.type] += slices * count_flops(operation)
     for body in (body for operation in engine.graph.operations for body in operation.subgraphs.values()):
         for operation in body.walk():
             del flops[operation.type]

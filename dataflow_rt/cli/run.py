@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from dataflow_rt.cli.model_options import add_model_arguments, compile_model
+from dataflow_rt.cli.result_files import check_writable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,14 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from dataflow_rt.array_files import read_arrays, write_arrays
-    from dataflow_rt.errors import Error
 
-    if arguments.output.resolve() in (arguments.inputs.resolve(), Path(arguments.model).resolve()):
-        raise Error(f"{arguments.output} is also being read; write the outputs to another file")
-    if not arguments.output.parent.is_dir():
-        raise Error(f"there is no folder {arguments.output.parent} to write the outputs in")
-    if arguments.output.exists() and not arguments.output.is_file():
-        raise Error(f"{arguments.output} is not a plain file, so the outputs cannot take its place")
+    check_writable(arguments.output, arguments.inputs, arguments.model)
     inputs = read_arrays(arguments.inputs)
     with compile_model(arguments) as model:
         outputs = model.run(inputs)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import Action, ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import dataflow_rt as dfrt
+from dataflow_rt.cli.counts import count
 from dataflow_rt.cli.model_options import add_model_arguments, compile_options
+from dataflow_rt.cli.result_files import check_writable
 
 if TYPE_CHECKING:
     from dataflow_rt.training.epochs import Batches
@@ -22,19 +23,17 @@ _BATCH_SIZE = 32
 _REPORT_SECONDS = {True: 0.2, False: 10.0}
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise ArgumentTypeError(f"must be at least {least}")
-        return int(text)
+class _ListWeights(Action):
+    """A flag that makes the data optional. `const` is the data's argument."""
 
-    return integer
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, *_: Any, **__: Any) -> None:
+        namespace.list_weights, self.const.required = True, False
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, executor="linear")
     add = parser.add_argument
-    add("data", type=Path, metavar="DATA.npz", help="an array for each input by name, and the target")
+    data = add("data", type=Path, metavar="DATA.npz", help="an array for each input by name, and the target")
     add("-o", "--output", type=Path, metavar="TUNED.onnx", help="default: the model's name, with .tuned.onnx")
     add("--target", default="target", metavar="NAME", help="the array to learn (default: target)")
     add("--loss", choices=("cross_entropy", "mse"), help="default: cross_entropy")
@@ -45,28 +44,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--momentum", type=float, help="for sgd (default: 0)")
     add("--train", action="append", metavar="PATTERN", help="only these weights; may be repeated")
     add("--freeze", action="append", metavar="PATTERN", help="not these weights; may be repeated")
-    add("--list-weights", action="store_true", help="print the weights that would be trained, and stop")
-    add("--epochs", type=_at_least(1), default=1, metavar="N", help="in all, when resuming too (default: 1)")
-    add("--batch-size", type=_at_least(1), metavar="N", help=f"default: the model's own, or {_BATCH_SIZE}")
-    add("--seed", type=_at_least(0), default=0, metavar="N", help="for shuffling (default: 0)")
+    add("--list-weights", action=_ListWeights, nargs=0, const=data, help="print those that would be trained")
+    add("--epochs", type=count, default=1, metavar="N", help="in all, when resuming too (default: 1)")
+    add("--batch-size", type=count, metavar="N", help=f"default: the model's own, or {_BATCH_SIZE}")
+    add("--seed", type=partial(count, least=0), default=0, metavar="N", help="for shuffling (default: 0)")
     add(
         "--checkpoint", type=Path, metavar="FILE", help="saved as the run goes, and resumed from if it exists"
     )
-    add("--checkpoint-every", type=_at_least(1), metavar="STEPS", help="default: after each epoch")
+    add("--checkpoint-every", type=count, metavar="STEPS", help="default: after each epoch")
 
 
 def run(arguments: Namespace) -> int:
     from dataflow_rt.training.epochs import Batches, read_examples
 
+    if arguments.list_weights:
+        _list_weights(arguments)
+        return 0
     output = arguments.output or Path(f"{Path(arguments.model).stem}.tuned.onnx")
     _check_paths(arguments, output)
     inputs, target = read_examples(arguments.data, arguments.target)
     options = {name: value for name in _TRAINER_OPTIONS if (value := getattr(arguments, name)) is not None}
     options |= compile_options(arguments)
     with dfrt.Trainer(arguments.model, output=arguments.loss_output, **options) as trainer:
-        if arguments.list_weights:
-            print("\n".join(f"{name}: {w.dtype}{list(w.shape)}" for name, w in trainer.weights.items()))
-            return 0
         trainer.check_export()
         fixed = next((x.shape[0] for x in trainer.inputs if x.shape and isinstance(x.shape[0], int)), None)
         size = arguments.batch_size or fixed or _BATCH_SIZE
@@ -75,22 +74,26 @@ def run(arguments: Namespace) -> int:
             raise dfrt.InputError(f"the model takes batches of {size}, and there are {len(target)} examples")
         _train(trainer, batches, arguments)
         trainer.export(output)
-    print(f"wrote {output}")
+    print(f"Wrote {output}")
     return 0
 
 
+def _list_weights(arguments: Namespace) -> None:
+    """With no step compiled, so that it also helps where an operator has no gradient."""
+    from dataflow_rt.training.weights import choose_weights, load_trainable
+
+    chosen = choose_weights(load_trainable(arguments.model), arguments.train, arguments.freeze or ())
+    for name, weight in chosen.items():
+        print(f"{name}: {weight.type.dtype}{list(weight.type.shape)}")
+
+
 def _check_paths(arguments: Namespace, output: Path) -> None:
-    """Before any work is done. Only the model may be replaced, and only by the tuned one."""
-    checkpoint, data = arguments.checkpoint, arguments.data
-    if arguments.checkpoint_every and not checkpoint:
+    """Only the model may be replaced, and only by the tuned one."""
+    check_writable(output, arguments.data)
+    if arguments.checkpoint:
+        check_writable(arguments.checkpoint, arguments.data, output, arguments.model)
+    elif arguments.checkpoint_every:
         raise dfrt.Error("--checkpoint-every needs --checkpoint")
-    for path, others in (output, [data]), (checkpoint, [data, output, Path(arguments.model)]):
-        if path and path.resolve() in [other.resolve() for other in others]:
-            raise dfrt.Error(f"{path} is given for two purposes; choose another file")
-        if path and (not path.parent.is_dir() or (path.exists() and not path.is_file())):
-            raise dfrt.Error(f"cannot write {path}: it must be a plain file, in a folder that exists")
-        if path and not os.access(path.parent, os.W_OK):
-            raise dfrt.Error(f"cannot write {path}: its folder is read-only")
 
 
 def _train(trainer: dfrt.Trainer, batches: Batches, arguments: Namespace) -> None:

@@ -13,12 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from dataflow_rt.errors import DivergenceError, Error
-from dataflow_rt.frontends.loading import load
 from dataflow_rt.ir.graph import Graph
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.binding import signature_of
 from dataflow_rt.lowering.mapped_file import return_freed_memory
-from dataflow_rt.passes.dead_code import remove_dead_code
 from dataflow_rt.runtime.compiler import compile
 from dataflow_rt.runtime.interface import TensorInfo, check_shapes, in_model_order
 from dataflow_rt.runtime.report import MemoryPlan
@@ -27,7 +25,7 @@ from dataflow_rt.training.checkpoints import Header, frozen_digest, read_checkpo
 from dataflow_rt.training.losses import make_loss
 from dataflow_rt.training.optimizers import checked_number, make_optimizer
 from dataflow_rt.training.step import build_step
-from dataflow_rt.training.weights import choose_weights, make_template, widen_weights
+from dataflow_rt.training.weights import choose_weights, load_trainable, make_template
 
 
 class Trainer:
@@ -57,7 +55,7 @@ class Trainer:
         self._optimizer = make_optimizer(optimizer, momentum, betas, epsilon)
         if options.get("precision") in ("float16", "bfloat16"):
             raise Error("training needs precision float32 or tf32, since small updates vanish in 16 bits")
-        graph = widen_weights(remove_dead_code(load(source)))
+        graph = load_trainable(source)
         chosen = choose_weights(graph, None if train is None else _listed(train), _listed(freeze))
         self._template = template = make_template(graph, chosen)
         self._loss, forward = make_loss(loss, template.graph, output, class_axis)

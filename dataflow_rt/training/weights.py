@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
 from dataflow_rt.errors import Error, ModelError
+from dataflow_rt.frontends.loading import load
 from dataflow_rt.ir.builder import constant_operand
 from dataflow_rt.ir.graph import Graph, Operand, Operation, unique_name
 from dataflow_rt.ir.types import TensorType
 from dataflow_rt.ops.registry import find_operator
+from dataflow_rt.passes.dead_code import remove_dead_code
 from dataflow_rt.passes.simplify import permutation
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -56,7 +59,11 @@ class Template:
         return replace(_substituted(self.graph, constants), inputs=self.inputs)
 
 
-def find_weights(graph: Graph) -> dict[str, Operand]:
+def load_trainable(source: Any) -> Graph:
+    return _widened(remove_dead_code(load(source)))
+
+
+def _find_constants(graph: Graph) -> dict[str, Operand]:
     """Every constant that could be trained, in the order of use, under a name of its own."""
     found = dict.fromkeys(x for operation in graph.operations for x in _trainable_inputs(operation))
     taken = Counter(x.name for x in graph.inputs)
@@ -65,7 +72,7 @@ def find_weights(graph: Graph) -> dict[str, Operand]:
 
 def choose_weights(graph: Graph, train: Sequence[str] | None, freeze: Sequence[str]) -> dict[str, Operand]:
     """A pattern takes the weights that it matches. Only its exact name takes any other constant."""
-    constants = find_weights(graph)
+    constants = _find_constants(graph)
     in_layers = _layer_parameters(graph)
     weights = [name for name, x in constants.items() if _is_weight(x, x in in_layers)]
 
@@ -91,7 +98,7 @@ def make_template(graph: Graph, chosen: Mapping[str, Operand]) -> Template:
     return Template(replace(_substituted(graph, inputs), inputs=(*graph.inputs, *inputs.values())), weights)
 
 
-def widen_weights(graph: Graph) -> Graph:
+def _widened(graph: Graph) -> Graph:
     """Weights that are stored as float16, and cast to float32 for use, become float32."""
     widened = {
         op.outputs[0]: constant_operand(x.type.contents.astype(np.float32), x.name)

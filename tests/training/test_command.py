@@ -63,8 +63,9 @@ def test_a_fixed_batch_size_is_followed(folder, capsys):
     assert "step 3/3" in capsys.readouterr().out
 
 
-def test_it_lists_the_weights(capsys):
-    assert train("--list-weights", "--freeze", "body.*") == 0
+def test_it_lists_the_weights_with_no_data_and_no_gradient(folder, capsys):
+    write_model(classifier(last="Atan"), folder / "model.onnx")
+    assert main(["train", "model.onnx", "--list-weights", "--freeze", "body.*"]) == 0
     assert capsys.readouterr().out == "head.weight: float32[3, 54]\nhead.bias: float32[3]\n"
 
 
@@ -72,9 +73,9 @@ def test_it_lists_the_weights(capsys):
     ("options", "message"),
     [
         (["--target", "labels"], "has no array 'labels'"),
-        (["-o", "data.npz"], "two purposes"),
-        (["--checkpoint", "model.onnx"], "two purposes"),
-        (["-o", "absent/tuned.onnx"], "a folder that exists"),
+        (["-o", "data.npz"], "also being read"),
+        (["--checkpoint", "model.onnx"], "also being read"),
+        (["-o", "absent/tuned.onnx"], "no folder absent"),
         (["--checkpoint-every", "2"], "needs --checkpoint"),
         (["--train", "tail.*"], "no weight matches"),
         (["--loss", "mse"], "the target must be numbers of shape [10, 3]"),

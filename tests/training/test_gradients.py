@@ -1,6 +1,8 @@
 """Each gradient, compiled in float32, against finite differences of the plain reference in float64."""
 
+import re
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,6 +74,12 @@ def test_gradient_matches_finite_differences(name, backend):
 def test_every_gradient_has_a_case():
     ruled = {name for name, operator in all_operators().items() if operator.gradient}
     assert ruled == {name.partition("-")[0] for name in CASES}
+
+
+def test_the_manual_lists_every_gradient():
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    listed = re.findall(r"\w+", page.partition("These have gradients:")[2].partition(".")[0])
+    assert listed == sorted(name for name, operator in all_operators().items() if operator.gradient)
 
 
 def conv(x, w, **attributes):
