@@ -32,7 +32,7 @@ def _fetch(repository: str, name: str, revision: str | None) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as cause:
-        raise ModelError("hf:// models need the hub extra: pip install 'dataflow-rt[hub]'") from cause
+        raise ModelError("hf:// models need the hub extra: pip install '.[hub]' in a clone") from cause
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as cause:  # The client's errors share no base class.

@@ -33,7 +33,7 @@ def _compiled(pattern: str) -> Any:
     try:
         import re2
     except ImportError:
-        raise ValueError("it needs the regex extra: pip install 'dataflow-rt[regex]'") from None
+        raise ValueError("it needs the regex extra: pip install '.[regex]' in a clone") from None
     options = re2.Options()
     options.log_errors = False
     try:

@@ -152,6 +152,9 @@ for bits in 2, 4, 8:
     case("MatMulNBits", floats(2, 3, 40), packed, floats(6, 3) / 64, **sizes)
     zeros = integers(0, 256, (6, -(-3 * bits // 8)), np.uint8)
     case("MatMulNBits", floats(3, 40), packed, floats(18) / 64, zeros, None, floats(6), **sizes)
+for kind in 0, 1:
+    sizes = {"K": 13, "N": 5, "block_size": 16, "quant_type": kind}
+    case("MatMulBnb4", floats(2, 3, 13), integers(0, 256, 33, np.uint8), floats(5), **sizes)
 ROWS = np.int64([[0, 4], [-1, 2]])
 case(
     "GatherBlockQuantized",

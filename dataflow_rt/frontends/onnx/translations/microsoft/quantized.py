@@ -15,6 +15,14 @@ from dataflow_rt.frontends.onnx.translations.microsoft.layers import embed_and_n
 from dataflow_rt.frontends.onnx.translations.older_opsets import over_all_later_axes
 from dataflow_rt.ir.builder import constant_operand
 from dataflow_rt.ir.graph import Operand
+from dataflow_rt.ops.rules import require_choice
+
+# What the four bits of bitsandbytes' FP4 and NF4 stand for, in units of a block's largest magnitude.
+_FP4 = np.outer([1, -1], [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]).ravel()
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 @translates(f"{DOMAIN}.QuantizeLinear", f"{DOMAIN}.DequantizeLinear")
@@ -207,6 +215,28 @@ def matmul_n_bits(
         zeros = _unpack_rows(zeros, bits)
     weights = _restore(levels, _stored(scales).reshape(N, -1), zeros, block_size)
     return plus(node, node.op("MatMul", a, constant_operand(weights.T, b.name)), bias)
+
+
+@expands("MatMulBnb4")
+def matmul_four_bit_floats(
+    node: Node,
+    a: Operand,
+    b: Operand,
+    scales: Operand,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Translated:
+    """Blocks run on from row to row, and each byte's high bits come first."""
+    require_choice("quant_type", quant_type, 0, 1)
+    codes = _unpack_rows(_stored(b).reshape(-1, 1), 4)[:, ::-1].ravel()[: N * K]
+    levels = np.array(_NF4 if quant_type else _FP4, np.float32)[codes]
+    weights = _restore(levels, _stored(scales), 0, block_size).reshape(N, K)
+    return node.op("MatMul", a, constant_operand(weights.T if transB else weights, b.name))
 
 
 @expands("GatherBlockQuantized")
