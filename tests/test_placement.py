@@ -74,12 +74,12 @@ def test_branches_on_two_backends_overlap(pair, monkeypatch):
     meeting, compute = threading.Barrier(2, timeout=20), ReferenceFunction.compute
 
     def waiting(function, inputs):
-        if function.operation.type == "CumSum":
+        if function.operation.type == "CumProd":
             meeting.wait()
         return compute(function, inputs)
 
     def body(b, x):
-        return b.op("Add", b.op("CumSum", x, 0, name="down"), b.op("CumSum", x, 1, name="across"))
+        return b.op("Add", b.op("CumProd", x, 0, name="down"), b.op("CumProd", x, 1, name="across"))
 
     monkeypatch.setattr(ReferenceFunction, "compute", waiting)
     monkeypatch.setattr(partition, "TASK_SECONDS", 1e-9)  # Branches this short would not get a task each.
@@ -130,17 +130,17 @@ def test_each_node_goes_where_it_is_quick(tmp_path, monkeypatch):
             time.sleep(0.05)
             self.function.run(*tensors)
 
-    for kind, node in (CpuBackend, "sum"), (NumpyBackend, "product"):
+    for kind, node in (CpuBackend, "down"), (NumpyBackend, "across"):
         monkeypatch.setattr(
             kind, "shared", lambda _, f, node=node: Slow(f) if f.operation.name == node else f
         )
     inputs = {"x": normal(4, 4)}
     graph = graph_of(
-        lambda b, x: b.op("CumProd", b.op("CumSum", x, 0, name="sum"), 1, name="product"), **inputs
+        lambda b, x: b.op("CumProd", b.op("CumProd", x, 0, name="down"), 1, name="across"), **inputs
     )
     with dfrt.compile(graph, ["cpu", "numpy"], placement=dfrt.Placement(profile=tmp_path / "costs")) as model:
         assert_close(model.run(inputs), reference(graph, inputs))
-        assert (homes(model)["sum"], homes(model)["product"]) == ("numpy", "cpu")
+        assert (homes(model)["down"], homes(model)["across"]) == ("numpy", "cpu")
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,10 @@ def norm_into_convolution(graph: Rewriter, norm: Operation) -> Replacement:
 
 @pattern("MaxPool")
 def pool_first(graph: Rewriter, pool: Operation) -> Replacement:
-    """A Relu's gradient needs its result, which is smaller after the pool."""
+    """A Relu's gradient needs its result, which is smaller after the pool. A frozen one stays fused."""
     relu = graph.sole_producer(pool.operands[0], "Relu")
-    if not relu or len(pool.outputs) > 1:
+    conv = relu and graph.producer(relu.operands[0], "Conv")
+    if not relu or not conv or conv.operands[1].is_constant or len(pool.outputs) > 1:
         return None
     return graph.redo(relu, {0: graph.redo(pool, {0: relu.operands[0]})})
 

@@ -156,11 +156,11 @@ def run_python(*arguments, **environment):
 
 
 FORK_WHILE_COMPILING = """
-import os, signal, sys, threading, time
+import os, psutil, signal, threading, time
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 
 threading.Thread(target=load_kernel, args=["script.run"]).start()
-while "numba.core.typed_passes" not in sys.modules:
+while not psutil.Process().children():
     time.sleep(0.001)
 if not os.fork():
     signal.alarm(120)

@@ -15,12 +15,16 @@ from tests.training.models import assert_same_weights, batch, classifier, on_onn
 from tests.training.test_gradients import draw, forward
 
 SHARED = Path(__file__).parents[2] / "../shared/models"
+NEWEST_OPSET_OF_ONNXRUNTIME = 28
 
 
 def assert_exports(graph, inputs):
     model = export_model(graph)
     onnx.checker.check_model(model, full_check=True)
-    theirs = on_onnxruntime(model.SerializeToString(), inputs)
+    if model.opset_import[0].version > NEWEST_OPSET_OF_ONNXRUNTIME:
+        theirs = reference(dfrt.load(model), inputs).values()
+    else:
+        theirs = on_onnxruntime(model.SerializeToString(), inputs)
     for found, expected in zip(theirs, reference(graph, inputs).values(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 

@@ -70,10 +70,13 @@ def transpose(graph: Rewriter, operation: Operation) -> Replacement:
 
 @pattern("Split")
 def split(graph: Rewriter, operation: Operation) -> Replacement:
-    if operation.input(1) or operation.attributes["num_outputs"]:
+    """ONNX wants the number of parts stated, and an output for each."""
+    sizes, stated, used = operation.input(1), operation.attributes["num_outputs"], len(operation.outputs)
+    count = sizes.type.size if sizes and sizes.type.is_static else stated or used
+    if count == used and (sizes or stated):
         return None
-    attributes = {**operation.attributes, "num_outputs": (count := len(operation.outputs))}
-    return graph.add("Split", operation.inputs, attributes, outputs=count, name=operation.name)
+    attributes = {**operation.attributes, "num_outputs": None if sizes else count}
+    return graph.add("Split", operation.inputs, attributes, outputs=int(count), name=operation.name)[:used]
 
 
 @pattern("Conv")
