@@ -62,6 +62,7 @@ def save_tokenizer(path):
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", "[CLS] $A $B:1", [("[CLS]", 2)])
+    tokenizer.add_special_tokens(["[CLS]"])
     # As published tokenizers do, unasked.
     tokenizer.enable_truncation(8)
     tokenizer.enable_padding(length=8)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dataflow_rt.batch.arrow import plain
+from dataflow_rt.batch.arrow import is_text, numpy_values, plain
 from dataflow_rt.batch.encoders.base import Encoder
+from dataflow_rt.batch.encoders.tokens import Tokens, load_tokenizer
+from dataflow_rt.batch.encoders.words import word_tokenizer
 from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.forward import SPARE_MASK
 from dataflow_rt.batch.groups import Arrays, Encoded, Group, reason
@@ -24,7 +25,6 @@ from dataflow_rt.errors import Error
 DEFAULT_MAX_LENGTH = 512
 # Enough rows for neighbours in length to be found, and few enough to overlap with the model's work.
 _WINDOW = 4096
-_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
 # An input's role, by a word in its name. The one with none of them takes the ids.
 _ROLES = {"mask": "mask", "type": "types", "segment": "types", "position": "positions"}
 
@@ -51,9 +51,9 @@ class TextEncoder(Encoder):
         self._dtypes = {name: slot.dtype for name, slot in layout.inputs.items()}
         definition = read_text(recipe.tokenizer, "tokenizer")
         self._digest = hashlib.sha256(definition.encode()).hexdigest()
-        self._tokenizer, pad = _load_tokenizer(
-            definition, recipe.tokenizer, self._max_length, len(self.columns) > 1
-        )
+        pairs = len(self.columns) > 1
+        self._tokenizer, pad = load_tokenizer(definition, recipe.tokenizer, self._max_length, pairs)
+        self._words = None if pairs else word_tokenizer(definition, self._max_length)
         self.fill = {ids: pad}
 
     def window(self) -> int:
@@ -63,19 +63,35 @@ class TextEncoder(Encoder):
         return {"tokenizer": self._digest, "max_length": str(self._max_length)}
 
     def encode(self, rows: pa.RecordBatch) -> Encoded:
+        # Every core has a lane already, so the library's own threads would only compete with them.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         encoded = Encoded()
-        by_length = defaultdict(list)
-        for row, tokens in self._tokenize(self._texts(rows, encoded), encoded).items():
-            by_length[len(tokens)].append((row, tokens))
-        for length, members in by_length.items():
-            if length == 0:
-                encoded.errors.update((row, "the text has no tokens") for row, _ in members)
-                continue
-            if length == self._max_length:
-                encoded.truncated += [row for row, tokens in members if tokens.overflowing]
-            arrays = self._arrays([tokens for _, tokens in members], length)
-            encoded.groups.append(Group(np.array([row for row, _ in members]), arrays))
+        places, tokens = self._tokenize_words(rows, encoded) or self._tokenize_texts(rows, encoded)
+        encoded.truncated += places[tokens.truncated].tolist()
+        for members, ids, types in tokens.by_length():
+            if ids.size:
+                encoded.groups.append(Group(places[members], self._arrays(ids, types)))
+            else:
+                encoded.errors.update(dict.fromkeys(places[members].tolist(), "the text has no tokens"))
         return encoded
+
+    def _tokenize_words(self, rows: pa.RecordBatch, encoded: Encoded) -> tuple[np.ndarray, Tokens] | None:
+        """The rows that have a text, and their tokens. None leaves them all to the library."""
+        texts = plain(rows[self.columns[0]])
+        if self._words is None or not is_text(texts.type):
+            return None
+        try:
+            tokens = self._words.encode(texts.cast(pa.large_string()).drop_null(), self._prefix)
+        except Exception:  # The row at fault is found among whole texts.
+            return None
+        is_null = numpy_values(texts.is_null())
+        for row in np.flatnonzero(is_null).tolist():
+            encoded.add_null(row, self.columns[0])
+        return np.flatnonzero(~is_null), tokens
+
+    def _tokenize_texts(self, rows: pa.RecordBatch, encoded: Encoded) -> tuple[np.ndarray, Tokens]:
+        encodings = self._tokenize(self._texts(rows, encoded), encoded)
+        return np.array(list(encodings), np.intp), Tokens.of(list(encodings.values()), self._max_length)
 
     def _texts(self, rows: pa.RecordBatch, encoded: Encoded) -> dict[int, Any]:
         columns = []
@@ -90,8 +106,6 @@ class TextEncoder(Encoder):
         return {row: text for row, text in enumerate(texts) if row not in encoded.errors}
 
     def _tokenize(self, texts: dict[int, Any], encoded: Encoded) -> dict[int, Any]:
-        # Every core has a lane already, so the library's own threads would only compete with them.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         try:
             return dict(zip(texts, self._tokenizer.encode_batch_fast(list(texts.values())), strict=True))
         except Exception as cause:  # The library raises nothing narrower.
@@ -100,20 +114,14 @@ class TextEncoder(Encoder):
                 return {}
         return {row: x for row in texts for x in self._tokenize({row: texts[row]}, encoded).values()}
 
-    def _arrays(self, tokens: list[Any], length: int) -> Arrays:
+    def _arrays(self, ids: np.ndarray, types: np.ndarray) -> Arrays:
+        count, length = ids.shape
+        values = {"ids": ids, "types": types, "mask": 1, "positions": np.arange(length)}
         arrays = {}
         for name, role in self._roles.items():
-            shape = (len(tokens), self._fixed_length or length)
-            arrays[name] = np.full(
-                shape, self.fill.get(name, 0), np.int64 if role == "ids" else self._dtypes.get(name)
-            )
-            if role == "ids":
-                arrays[name][:, :length] = [x.ids for x in tokens]
-            elif role == "types":
-                # Single texts all follow one template, so any of them has the types of the others.
-                arrays[name][:, :length] = [x.type_ids for x in tokens[: None if self.columns[1:] else 1]]
-            else:
-                arrays[name][:, :length] = 1 if role == "mask" else np.arange(length)
+            dtype = np.int64 if role == "ids" else self._dtypes.get(name)
+            arrays[name] = np.full((count, self._fixed_length or length), self.fill.get(name, 0), dtype)
+            arrays[name][:, :length] = values[role]
         return arrays
 
 
@@ -147,21 +155,3 @@ def _find_roles(layout: Layout) -> dict[str, str]:
     if "mask" not in roles.values() and takers[0].sizes and takers[0].sizes[0]:
         roles[SPARE_MASK] = "mask"
     return roles
-
-
-def _load_tokenizer(definition: str, source: str, max_length: int, pairs: bool) -> tuple[Any, int]:
-    """The tokenizer with our truncation and no padding, whatever its file says, and the id that pads."""
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer = Tokenizer.from_str(definition)
-    except Exception as cause:
-        raise Error(f"{source} is not a tokenizer.json: {cause}") from cause
-    named = (id_ for token in _PAD_TOKENS if (id_ := tokenizer.token_to_id(token)) is not None)
-    pad = tokenizer.padding["pad_id"] if tokenizer.padding else next(named, 0)
-    special = tokenizer.num_special_tokens_to_add(pairs)
-    if max_length <= special + pairs:
-        raise Error(f"--max-length {max_length} leaves no room beside the tokenizer's {special} own tokens")
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(max_length)
-    return tokenizer, pad
