@@ -78,7 +78,7 @@ def factors(graph: Rewriter, operation: Operation) -> tuple[float, list[Operand]
 
 def factors_of(graph: Rewriter, operand: Operand) -> tuple[float, list[Operand]]:
     producer = graph.sole_producer(operand)
-    return factors(graph, producer) if producer else (1.0, [operand])
+    return factors(graph, producer) if producer and len(producer.outputs) == 1 else (1.0, [operand])
 
 
 def per_channel(operand: Operand, like: Operand, axis: int) -> np.ndarray | None:
