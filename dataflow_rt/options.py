@@ -1,4 +1,4 @@
-"""The options of `compile`, checked once."""
+"""The options of `compile`, checked once, and the choices that `--help` lists without importing NumPy."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ EXECUTOR_NAMES = ("linear", "dataflow", "parallel")
 GRANULARITIES = ("auto", "op")
 PLANNER_NAMES = ("auto", "bump", "first-fit", "largest-first")
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+LOSS_NAMES = ("cross_entropy", "mse")
+OPTIMIZER_NAMES = ("sgd", "adam")
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,10 @@ class Options:
     planner: str = "auto"
 
     def __post_init__(self) -> None:
-        _check_choice("executor", self.executor, EXECUTOR_NAMES)
-        _check_choice("granularity", self.granularity, GRANULARITIES)
-        _check_choice("precision", self.precision, PRECISIONS)
-        _check_choice("planner", self.planner, PLANNER_NAMES)
+        check_choice("executor", self.executor, EXECUTOR_NAMES)
+        check_choice("granularity", self.granularity, GRANULARITIES)
+        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("planner", self.planner, PLANNER_NAMES)
         if not self.backends:
             raise Error("backend must name at least one backend")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
@@ -48,6 +50,6 @@ def usable_cores() -> int:
     return min(cpu_count(), os.cpu_count() or 1)
 
 
-def _check_choice(option: str, value: str, choices: Collection[str]) -> None:
+def check_choice(option: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise Error(f"{option} must be one of {', '.join(choices)}, not {value!r}")

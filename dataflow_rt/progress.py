@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 from functools import lru_cache
 
+LOGGER = logging.getLogger("dataflow_rt")
+
 
 @lru_cache
 def announce(message: str) -> None:
     """Each message is said once."""
     # Python shows nothing below a warning unless logging is set up, and a silent wait looks like a hang.
-    logging.getLogger("dataflow_rt").warning("dataflow-rt: %s", message)
+    LOGGER.warning("dataflow-rt: %s", message)

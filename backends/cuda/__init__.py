@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
-
 from dataflow_rt.errors import Error
+from dataflow_rt.extras import require
 from dataflow_rt.lowering.backend import Backend
 from dataflow_rt.options import Options
 
 
 def open_backend(options: Options) -> Backend:
     """The backend, or an error that says what this machine lacks."""
-    if missing := [name for name in ("cupy", "cudnn", "nvmath") if find_spec(name) is None]:
-        raise Error(
-            f"backend 'cuda' needs the module {missing[0]}, which is not installed; "
-            "run pip install 'dataflow-rt[cuda]', or use backend='cpu'"
-        )
+    require("backend 'cuda'", "cupy", "cudnn", "nvmath")
     import cupy
 
     try:

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dataflow_rt.batch.extra import require
 from dataflow_rt.errors import Error
+from dataflow_rt.extras import require
 from dataflow_rt.options import usable_cores
 
 
@@ -29,7 +29,7 @@ def _client(stack: ExitStack, client: Any, workers: int | None, threads: int | N
         if getattr(client, "asynchronous", False):
             raise Error("run_batch waits for its job, so it needs a synchronous client or an address")
         return client
-    require("distributed")
+    require("a job on workers", "distributed")
     from dataflow_rt.scheduler.clusters import connect, local_cluster, share_cores
 
     if workers is None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import inspect
 import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.hosting import start_client
 from dataflow_rt.batch.recipe import Reading, Recipe, check_count, take_settings
 from dataflow_rt.batch.side_files import tokenizer_beside
 from dataflow_rt.errors import Error
+from dataflow_rt.extras import require
 from dataflow_rt.runtime.compiler import compile
 from dataflow_rt.runtime.model import CompiledModel
 
@@ -44,7 +44,7 @@ def run_batch(
     A job that was stopped resumes when it is called again.
     """
     began = time.perf_counter()
-    require("pyarrow", "fsspec", "tqdm")
+    require("a batch job", "pyarrow", "fsspec", "tqdm")
     check_count("workers", workers)
     if not isinstance(source, str | os.PathLike) or not isinstance(out, str | os.PathLike):
         raise Error("run_batch reads a path or URL and writes to one; for a Dask collection use predict")
@@ -122,7 +122,7 @@ def _run(
     from dataflow_rt.batch.commits import Committer
     from dataflow_rt.batch.driver import Driver
     from dataflow_rt.batch.lanes import thread_lanes
-    from dataflow_rt.batch.summary import Progress
+    from dataflow_rt.batch.summary import showing_progress
 
     if client is None:
         opening = thread_lanes(model, plan)
@@ -133,6 +133,6 @@ def _run(
     chunker = Chunker(source, plan.columns, gaps)
     done, bad = source.rows - chunker.remaining, sum(part.bad for part in output.parts.values())
     committer = Committer(output, gaps, on_trial=done == bad and not keep_going)
-    with opening as lanes, closing(Progress(source.rows, done, bad, shown)) as progress:
+    with opening as lanes, showing_progress(source.rows, done, bad, shown) as progress:
         Driver(chunker, lanes, committer, plan, progress).run()
     return progress.first_errors

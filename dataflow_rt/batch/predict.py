@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.job import split_settings
 from dataflow_rt.errors import Error
+from dataflow_rt.extras import require
 from dataflow_rt.runtime.compiler import compile
 from dataflow_rt.runtime.model import CompiledModel
 
@@ -30,7 +30,7 @@ def predict(model: Any, data: Any, *, meta: Mapping[str, Any] | None = None, **s
     if not isinstance(model, CompiledModel):
         model = compile(model, **options)
     if is_frame:
-        require("pandas", "pyarrow")
+        require("predict on a dataframe", "pandas", "pyarrow")
         from dataflow_rt.batch.lazy_frames import predict_frame
 
         return predict_frame(model, data, recipe, meta)

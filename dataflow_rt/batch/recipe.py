@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from dataflow_rt.errors import Error
+from dataflow_rt.options import check_choice
 
 FORMATS = ("parquet", "csv", "tsv", "jsonl", "npy", "npz", "images")
 POOLS = ("mean", "cls")
@@ -86,7 +87,8 @@ class Recipe:
 
     def _check_values(self) -> None:
         for name, choices in _CHOICES.items():
-            _check_choice(name, getattr(self, name), choices)
+            if (value := getattr(self, name)) is not None:
+                check_choice(option(name), value, choices)
         for name in _COUNTS:
             check_count(name, getattr(self, name))
         for side in self.image_size:
@@ -123,7 +125,8 @@ class Reading:
 
     def __post_init__(self) -> None:
         check_count("skip_rows", self.skip_rows, least=0)
-        _check_choice("format", self.format, FORMATS)
+        if self.format is not None:
+            check_choice("--format", self.format, FORMATS)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -144,11 +147,6 @@ def take_settings(kind: type[Settings], settings: dict[str, Any]) -> Settings:
     """Make a dataclass from those of the settings that are its fields, and remove them."""
     names = [x.name for x in fields(kind) if x.name in settings]  # type: ignore[arg-type]
     return kind(**{name: value for name in names if (value := settings.pop(name)) is not None})
-
-
-def _check_choice(name: str, value: str | None, choices: Sequence[str]) -> None:
-    if value not in (None, *choices):
-        raise Error(f"{option(name)} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def _several(value: Any) -> tuple[Any, ...]:

@@ -43,12 +43,21 @@ def read_labels(source: str | Sequence[str]) -> list[str]:
     if not isinstance(source, str):
         return list(map(str, source))
     text = read_text(source, "labels")
-    if not source.lower().endswith(".json"):
-        return [line.strip() for line in text.rstrip().split("\n")]
+    if source.lower().endswith(".json"):
+        return _json_labels(text, source)
+    return [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
+
+
+def _json_labels(text: str, source: str) -> list[str]:
     try:
         names = json.loads(text)
-        if isinstance(names, dict):
-            names = names.get("id2label", names)
-        return [str(names[index if isinstance(names, list) else str(index)]) for index in range(len(names))]
-    except (ValueError, KeyError, TypeError) as cause:
-        raise Error(f"{source} holds neither a list of labels nor a label for each index from 0") from cause
+    except ValueError as cause:
+        raise Error(f"{source} is not JSON: {cause}") from cause
+    if isinstance(names, dict) and isinstance(names := names.get("id2label", names), dict):
+        names = [names.get(str(index)) for index in range(len(names))]
+    if not isinstance(names, list):
+        raise Error(f"{source} must hold a list of labels, or an object with one for each index from 0")
+    for index, name in enumerate(names):
+        if not isinstance(name, str | int):
+            raise Error(f"{source} has no label for class {index}; it needs a list of names, or an id2label")
+    return list(map(str, names))

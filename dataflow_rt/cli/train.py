@@ -13,6 +13,7 @@ import dataflow_rt as dfrt
 from dataflow_rt.cli.counts import count
 from dataflow_rt.cli.model_options import add_model_arguments, compile_options
 from dataflow_rt.cli.result_files import check_writable
+from dataflow_rt.options import LOSS_NAMES, OPTIMIZER_NAMES
 
 if TYPE_CHECKING:
     from dataflow_rt.training.epochs import Batches
@@ -36,10 +37,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     data = add("data", type=Path, metavar="DATA.npz", help="an array for each input by name, and the target")
     add("-o", "--output", type=Path, metavar="TUNED.onnx", help="default: the model's name, with .tuned.onnx")
     add("--target", default="target", metavar="NAME", help="the array to learn (default: target)")
-    add("--loss", choices=("cross_entropy", "mse"), help="default: cross_entropy")
+    add("--loss", choices=LOSS_NAMES, help="default: cross_entropy")
     add("--loss-output", metavar="NAME", help="the output that the loss takes (default: the first)")
     add("--class-axis", type=int, metavar="N", help="of the logits (default: the last)")
-    add("--optimizer", choices=("sgd", "adam"), help="default: sgd")
+    add("--optimizer", choices=OPTIMIZER_NAMES, help="default: sgd")
     add("--learning-rate", type=float, metavar="RATE", help="default: 0.001")
     add("--momentum", type=float, help="for sgd (default: 0)")
     add("--train", action="append", metavar="PATTERN", help="only these weights; may be repeated")

@@ -6,6 +6,7 @@ import posixpath
 from pathlib import Path
 
 from dataflow_rt.errors import ModelError
+from dataflow_rt.extras import require
 
 HUB_SCHEME = "hf://"
 
@@ -29,10 +30,9 @@ def download(address: str, weights: bool = True) -> Path:
 
 
 def _fetch(repository: str, name: str, revision: str | None) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as cause:
-        raise ModelError("hf:// models need the hub extra: pip install '.[hub]' in a clone") from cause
+    require("an hf:// address", "huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as cause:  # The client's errors share no base class.

@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 
+from dataflow_rt.extras import require
 from dataflow_rt.ir.dims import Shape, unknown
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.registry import Namespace, operator
@@ -31,10 +32,8 @@ def _dtype(stream: TensorType, *, pixel_format: str) -> type:
 @operator("ImageDecoder", shape=_shape, dtype=_dtype)
 def image_decoder(xp: Namespace, stream: Array, *, pixel_format: str = "RGB") -> Array:
     """As the standard asks, a stream that cannot be decoded gives an empty image."""
-    try:
-        from PIL import Image
-    except ImportError:
-        raise ValueError("it needs Pillow: pip install pillow") from None
+    require("ImageDecoder", "PIL")
+    from PIL import Image
 
     try:
         with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:

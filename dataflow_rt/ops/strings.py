@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dataflow_rt.extras import require
 from dataflow_rt.ir.dims import Shape, unknown
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.lookup import positions_in
@@ -30,10 +31,9 @@ def string_concat(xp: Namespace, x: Array, y: Array) -> Array:
 @lru_cache(maxsize=256)
 def _compiled(pattern: str) -> Any:
     """The standard names RE2. Python's own engine reads some patterns differently, and can take for ever."""
-    try:
-        import re2
-    except ImportError:
-        raise ValueError("it needs the regex extra: pip install '.[regex]' in a clone") from None
+    require("RegexFullMatch", "re2")
+    import re2
+
     options = re2.Options()
     options.log_errors = False
     try:

@@ -15,9 +15,9 @@ from dataflow_rt.ir.dims import Shape, evaluate, names_in
 from dataflow_rt.ir.graph import Graph, Operand
 from dataflow_rt.ir.types import TensorType
 from dataflow_rt.ops.elements import is_float
+from dataflow_rt.options import LOSS_NAMES, check_choice
 from dataflow_rt.runtime.interface import convert_input
 
-LOSS_NAMES = ("cross_entropy", "mse")
 # The class index that PyTorch and Hugging Face give to padding.
 IGNORED = -100
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -84,8 +84,7 @@ Loss: TypeAlias = MeanSquaredError | CrossEntropy
 
 def make_loss(name: str, graph: Graph, output: str | None, class_axis: int | None) -> tuple[Loss, Graph]:
     """The loss, and the graph with the one output that it takes."""
-    if name not in LOSS_NAMES:
-        raise Error(f"loss must be one of {', '.join(LOSS_NAMES)}, not {name!r}")
+    check_choice("loss", name, LOSS_NAMES)
     output = graph.output_names[0] if output is None else output
     if output not in graph.output_names:
         raise Error(

@@ -10,10 +10,9 @@ from typing import ClassVar, TypeAlias
 
 from dataflow_rt.errors import Error
 from dataflow_rt.ir.graph import Operand
+from dataflow_rt.options import OPTIMIZER_NAMES, check_choice
 
 Op: TypeAlias = Callable[..., Operand]
-
-OPTIMIZER_NAMES = ("sgd", "adam")
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,7 @@ Optimizer: TypeAlias = Sgd | Adam
 
 
 def make_optimizer(name: str, momentum: float, betas: Sequence[float], epsilon: float) -> Optimizer:
-    if name not in OPTIMIZER_NAMES:
-        raise Error(f"optimizer must be one of {', '.join(OPTIMIZER_NAMES)}, not {name!r}")
+    check_choice("optimizer", name, OPTIMIZER_NAMES)
     if name == "sgd":
         return Sgd(checked_number("momentum", momentum, below=1))
     if momentum:

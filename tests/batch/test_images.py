@@ -54,6 +54,15 @@ def test_every_mode_gives_its_colour_and_damage_is_isolated(photos, out):
     np.testing.assert_allclose(columns["y"][:6], [colour for _, colour in cases.values()], atol=1)
     for error, reason in zip(columns["error"][6:], ["truncated", "cannot read", "not an image"], strict=True):
         assert reason in error
+    assert columns["error"][-1].startswith("more/text.jpg: ")
+
+
+def test_a_cell_that_can_be_no_path_is_one_bad_row(tmp_path, out):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    (tmp_path / "loop.png").symlink_to("loop.png")
+    source = save_table(tmp_path / "a.parquet", photo=["a.png", "QUJD" * 2000, "loop.png"])
+    good, *bad = run(pixels_model(), source, out, image="photo", **UNSCALED)["error"]
+    assert good is None and all("cannot read it" in error and len(error) < 300 for error in bad)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "comment": "plain"}])
@@ -146,3 +155,20 @@ def test_a_new_photo_is_a_changed_source(photos, out):
     Image.new("L", (8, 8)).save(photos / "a.png")
     with pytest.raises(dfrt.Error, match="it had 1 rows, and has 2"):
         run(pixels_model(), photos, out)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("labels.txt", "\n", "there are 0 labels"),
+        ("labels.json", '["a",\n"b", "c",]', "is not JSON: .* line 2"),
+        ("labels.json", '{"id2label": {"0": "a", "1": null, "2": "c"}}', "no label for class 1"),
+        ("labels.json", '{"1": "a", "2": "b", "3": "c"}', "no label for class 0"),
+        ("labels.json", '"a b c"', "must hold a list"),
+    ],
+)
+def test_labels_that_cannot_be_read_name_the_cause(tmp_path, photos, out, name, text, message):
+    Image.new("RGB", (8, 8)).save(photos / "a.png")
+    (tmp_path / name).write_text(text)
+    with pytest.raises(dfrt.Error, match=message):
+        run(colours_model(), photos, out, labels=tmp_path / name)

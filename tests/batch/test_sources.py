@@ -62,9 +62,10 @@ def test_csv_as_it_is_saved(tmp_path, name, data, reading):
         (CLEAN.encode("utf-16"), "--encoding"),
         (b"id,text\n" + b"1,a\n" * 30_000 + b"2,b,c\n", "30002"),
         (b"id,text\n1,a\n2,b,c\n3,d\n", "Line 3 has 3 cells, and the first has 2"),
+        (b"id,text\n1,a\n  \n3,d\n", "Line 3 is just '  ', and the first has 2 cells"),
         (b"", "no column 'id'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_csv_that_cannot_be_read_names_the_cause(tmp_path, data, message):
     (tmp_path / "a.csv").write_bytes(data)

@@ -249,7 +249,7 @@ def test_the_hub_gives_a_model_with_its_weights(tmp_path, monkeypatch):
 
 def test_the_hub_names_its_extra_and_its_form(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(dfrt.Error, match=r"pip install '\.\[hub\]'"):
+    with pytest.raises(dfrt.Error, match=r'pip install "\.\[hub\]"'):
         dfrt.load("hf://org/repo/m.onnx")
     with pytest.raises(dfrt.Error, match="hf://org/repo/file"):
         dfrt.load("hf://org/repo")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import posixpath
 from collections.abc import Iterator
@@ -14,12 +15,12 @@ import pyarrow as pa
 
 from dataflow_rt.batch.arrow import plain
 from dataflow_rt.batch.encoders.base import Encoder
-from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.forward import quantize
 from dataflow_rt.batch.groups import Encoded, Group, reason
 from dataflow_rt.batch.layout import Layout, Slot
 from dataflow_rt.batch.recipe import Recipe
 from dataflow_rt.errors import Error, InputError
+from dataflow_rt.extras import require
 from dataflow_rt.ir.types import Array
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -27,11 +28,12 @@ DEFAULT_SIDE = 224
 DEFAULT_CROP_FRACTION = 0.875
 # A JPEG is decoded at a fraction of its size, as long as this many pixels remain for each that is kept.
 _SPARE_RESOLUTION = 2
+_BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, ValueError)
 
 
 class ImageEncoder(Encoder):
     def __init__(self, recipe: Recipe, layout: Layout, column: str, folder: str) -> None:
-        require("PIL")
+        require("reading images", "PIL")
         self.columns = (column,)
         self._folder = folder
         self._slot, channels_last = _find_input(layout)
@@ -59,7 +61,7 @@ class ImageEncoder(Encoder):
                 pixels[len(good)] = self._decode(self._read(cell) if isinstance(cell, str) else cell)
                 good.append(row)
             except InputError as cause:
-                encoded.errors[row] = str(cause)
+                encoded.errors[row] = f"{cell[-200:]}: {cause}" if isinstance(cell, str) else str(cause)
         if good:
             encoded.groups.append(Group(np.array(good), {self._slot.name: pixels[: len(good)]}))
         return encoded
@@ -86,7 +88,7 @@ class ImageEncoder(Encoder):
         if path.rpartition("://")[0] == protocol and (protocol or path.startswith("/")):
             return path
         if "://" in path or "::" in path:
-            raise InputError(f"{path} is not on the source's file system; fetch it with --preprocess")
+            raise InputError("it is not on the source's file system; fetch it with --preprocess")
         return posixpath.join(self._folder, path.lstrip("/"))
 
     def _read(self, path: str) -> bytes:
@@ -99,15 +101,12 @@ class ImageEncoder(Encoder):
 
             system, inner = fsspec.url_to_fs(location)
             return system.cat_file(inner)
-        # A network that fails is not the row's fault, and stops the job.
-        except (
-            FileNotFoundError,
-            IsADirectoryError,
-            NotADirectoryError,
-            PermissionError,
-            ValueError,
-        ) as cause:
-            raise InputError(f"cannot read {path}: {reason(cause)}") from cause
+        except (OSError, ValueError) as cause:
+            if not isinstance(cause, _BAD_PATH) and cause.errno not in (errno.ENAMETOOLONG, errno.ELOOP):
+                raise  # A disk or a network that fails is not the row's fault, and stops the job.
+            raise InputError(
+                f"cannot read it: {getattr(cause, 'strerror', None) or reason(cause)}"
+            ) from cause
 
     def _decode(self, data: Any) -> np.ndarray:
         from PIL import Image, UnidentifiedImageError
@@ -122,7 +121,7 @@ class ImageEncoder(Encoder):
                 (width, height), Image.Resampling[self._interpolation], self._box(*image.size)
             )
         except UnidentifiedImageError as cause:
-            raise InputError(f"this is not an image in any of the formats {', '.join(FORMATS)}") from cause
+            raise InputError(f"it is not an image in any of the formats {', '.join(FORMATS)}") from cause
         except Exception as cause:  # Damaged files raise all kinds.
             raise InputError(f"cannot decode the image: {reason(cause)}") from cause
         return np.frombuffer(image.tobytes(), np.uint8).reshape(self._shape)

@@ -13,7 +13,6 @@ from dataflow_rt.batch.arrow import is_text, numpy_values, plain
 from dataflow_rt.batch.encoders.base import Encoder
 from dataflow_rt.batch.encoders.tokens import Tokens, load_tokenizer
 from dataflow_rt.batch.encoders.words import word_tokenizer
-from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.forward import SPARE_MASK
 from dataflow_rt.batch.groups import Arrays, Encoded, Group, reason
 from dataflow_rt.batch.header import Header
@@ -21,6 +20,7 @@ from dataflow_rt.batch.layout import Layout
 from dataflow_rt.batch.recipe import Recipe
 from dataflow_rt.batch.side_files import read_text
 from dataflow_rt.errors import Error
+from dataflow_rt.extras import require
 
 DEFAULT_MAX_LENGTH = 512
 # Enough rows for neighbours in length to be found, and few enough to overlap with the model's work.
@@ -33,7 +33,7 @@ class TextEncoder(Encoder):
     truncates = True
 
     def __init__(self, recipe: Recipe, layout: Layout, header: Header) -> None:
-        require("tokenizers")
+        require("--text", "tokenizers")
         if recipe.tokenizer is None:
             raise Error("--text needs the model's tokenizer.json: name it with --tokenizer")
         self.columns = tuple(

@@ -97,7 +97,8 @@ class CsvReader(Reader):
             for row in islice(rows, _SNIFFED_ROWS if width > 1 else 0):
                 if row and len(row) != width:
                     line = rows.line_num + (reading.skip_rows or 0)
-                    return f"Line {line} has {len(row)} cells, and the first has {width}"
+                    found = f"has {len(row)} cells" if row[1:] else f"is just {row[0][:40]!r}"
+                    return f"Line {line} {found}, and the first has {width} cells"
         return None
 
     def _text(self) -> Any:

@@ -99,7 +99,7 @@ def list_files(url: str, wanted: str | None, out: str) -> Iterator[Listing]:
         chosen = _choose_format(counts, wanted, url)
         if others := counts.total() - counts[chosen]:
             announce(
-                f"reading {counts[chosen]:,} files as {chosen}, and leaving out {others:,} others in {url}"
+                f"reading {url} as {chosen}, which leaves out {others:,} of its {counts.total():,} files"
             )
         yield Listing(system, root, chosen, counts[chosen], spool)
 

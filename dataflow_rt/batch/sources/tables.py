@@ -13,13 +13,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from dataflow_rt.batch.arrow import string_array
-from dataflow_rt.batch.extra import require
 from dataflow_rt.batch.header import Header
 from dataflow_rt.batch.locations import is_local
 from dataflow_rt.batch.recipe import Reading
 from dataflow_rt.batch.sources.base import FAULT, File, Reader, Source
 from dataflow_rt.batch.sources.listing import Entry, Listing
 from dataflow_rt.errors import InputError
+from dataflow_rt.extras import require
 
 _READERS = {
     "parquet": "parquet.ParquetReader",
@@ -48,7 +48,7 @@ class Tables(Source):
     def __init__(self, listing: Listing, reading: Reading) -> None:
         self._listing = listing
         if listing.format in ("csv", "tsv"):
-            require("duckdb")
+            require("reading CSV", "duckdb")
         module, name = _READERS[listing.format].split(".")
         kind = getattr(import_module(f"{__package__}.{module}"), name)
         entries = list(listing)
