@@ -91,6 +91,9 @@ class Sym:
                 dividend, divisor = inner.arguments
                 if isinstance(divisor, int) and divisor > 0:
                     return (dividend + constant * divisor) // (divisor * other)
+            # One spelling for each quotient, so that a window's count equals an exporter's formula for it.
+            if other > 0 and (whole := constant // int(other)):
+                return (self - whole * other) // other + whole
         return _apply("floordiv", self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
@@ -277,6 +280,8 @@ def broadcast_dims(a: Dim, b: Dim) -> Dim:
                 return other
             if all(argument == kept or is_nonnegative(argument - 1) for argument in atom.arguments):
                 return kept
+        if other == dim_max(kept, 0):  # As a tensor's size, `kept` is not negative.
+            return kept
     return _commutative("broadcast", a, b)
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from dataflow_rt.ir.dims import Dim, dim_max, dim_min, exact_quotient
+from dataflow_rt.ir.dims import Dim, dim_max, dim_min, exact_quotient, is_nonnegative
 from dataflow_rt.ir.graph import Operand
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.backward import Backward, Gradients
@@ -40,7 +40,8 @@ def _truncated_quotient(a: Dim, b: Dim) -> Dim:
         return quotient
     if b < 0:
         a, b = -a, -b
-    return dim_max(a, 0) // b - dim_max(-a, 0) // b
+    # Exporters divide `size - 1` by a stride, which is never negative enough to count.
+    return dim_max(a, 0) // b - (0 if is_nonnegative(a + b - 1) else dim_max(-a, 0) // b)
 
 
 def _check_divisor(a: Array, b: Array) -> None:

@@ -15,7 +15,7 @@ from dataflow_rt.ops.elements import bool_dtype, float_dtype, promote
 from dataflow_rt.ops.generators import like_dtype
 from dataflow_rt.ops.parameters import read_scalar
 from dataflow_rt.ops.registry import Namespace, gradient, operator
-from dataflow_rt.ops.rules import BatchAxes, require_rank, same_shape
+from dataflow_rt.ops.rules import require_rank, same_shape
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 
@@ -118,15 +118,7 @@ def _dropout_dtypes(
     return [x.dtype, np.dtype(bool)]
 
 
-def _dropout_rows(
-    axes: BatchAxes, x: TensorType, ratio: TensorType | None = None, training_mode: TensorType | None = None
-) -> bool:
-    return training_mode is None or not read_scalar(training_mode, "training_mode")
-
-
-@operator(
-    "Dropout", shape=lambda x, *_: [x.shape] * 2, dtype=_dropout_dtypes, rows=_dropout_rows, random=True
-)
+@operator("Dropout", shape=lambda x, *_: [x.shape] * 2, dtype=_dropout_dtypes, random=True)
 def dropout(
     xp: Namespace, x: Array, ratio: Array = None, training_mode: Array = None, *, seed: int | None = None
 ) -> tuple[Array, Array]:

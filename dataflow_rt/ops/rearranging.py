@@ -131,10 +131,8 @@ def _tiled(x: Array | TensorType, repeats: Array | TensorType) -> Shape:
 
 
 def _tile_rows(axes: BatchAxes, x: TensorType, repeats: TensorType) -> bool:
-    """The batch is not repeated, and only a size of 1 is repeated a varying number of times."""
-    counts = repeats.dims()
-    alike = all(isinstance(count, int) or size == 1 for size, count in zip(x.shape, counts, strict=True))
-    return alike and (axes[0] is None or counts[axes[0]] == 1)
+    """The batch is not repeated. A tensor that has none may be repeated for each row."""
+    return axes[0] is None or repeats.dims()[axes[0]] == 1
 
 
 @operator("Tile", shape=_tiled, dtype=indexed_dtype, rows=_tile_rows, shape_inputs=(1,), symbolic=True)

@@ -12,6 +12,7 @@ from dataflow_rt.ir.dims import Dim, Undecided, product
 from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ops.attention import heads_shape
 from dataflow_rt.ops.folding import transposed_window
+from dataflow_rt.ops.fused import Activation
 from dataflow_rt.ops.linalg import parse_equation
 from dataflow_rt.passes.duplicates import merge_duplicates
 from dataflow_rt.passes.folding import fold_constants
@@ -209,6 +210,46 @@ def standard_attention(graph: Rewriter, attention: Operation) -> Replacement:
     return (y, k, v)[: len(attention.outputs)]
 
 
+@pattern("LSTM")
+def plain_lstm(graph: Rewriter, lstm: Operation) -> Replacement:
+    """For each direction, one product for all the steps' inputs, and then the cells."""
+    x, w, r, b, lengths, *first, peepholes = map(lstm.input, range(8))
+    options = lstm.attributes
+    if not x or not w or not r or not _all_float32([x]) or not all(p.is_constant for p in (w, r, b) if p):
+        return None
+    if lengths or peepholes or options["clip"] is not None or options["input_forget"] or options["layout"]:
+        return None
+    ways, _, cells = r.type.contents.shape
+    if not cells or options["activations"] not in (None, ("Sigmoid", "Tanh", "Tanh") * ways):
+        return None
+    # ONNX's order of the gates is input, output, forget, cell.
+    gates = np.arange(4 * cells).reshape(4, cells)[[0, 2, 3, 1]].ravel()
+    biases = (
+        b.type.contents.reshape(ways, 2, -1).sum(axis=1) if b else np.zeros((ways, 4 * cells), np.float32)
+    )
+    rows, results = graph.op("Transpose", x, perm=[1, 0, 2]), []
+    for way in range(ways):
+        backwards = way == 1 or options["direction"] == "reverse"
+        y, *finals = graph.add_op(
+            "LSTMCells",
+            graph.op(
+                "MatMul", _reversed_in_time(graph, rows) if backwards else rows, w.type.contents[way, gates].T
+            ),
+            r.type.contents[way, gates].T,
+            biases[way, gates],
+            *(state and graph.op("Gather", state, way) for state in first),
+            outputs=3,
+            activation=Activation("Tanh", {}),
+        )
+        y = graph.op("Transpose", _reversed_in_time(graph, y) if backwards else y, perm=[1, 0, 2])
+        results.append([graph.op("Unsqueeze", each, [-3]) for each in (y, *finals)])
+    return [graph.op("Concat", *parts, axis=-3) for parts in zip(*results, strict=True)][: len(lstm.outputs)]
+
+
+def _reversed_in_time(graph: Rewriter, x: Operand) -> Operand:
+    return graph.op("Slice", x, [-1], [-(2**62)], [1], [-1])
+
+
 @pattern("Sum")
 def sum_of_many(graph: Rewriter, operation: Operation) -> Replacement:
     y, *others = operation.operands
@@ -225,6 +266,7 @@ DECOMPOSITIONS = (
     transposed_convolution,
     contraction,
     standard_attention,
+    plain_lstm,
     sum_of_many,
 )
 

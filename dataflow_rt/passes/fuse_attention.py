@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from dataflow_rt.ir.graph import Operand, Operation
 from dataflow_rt.ops.rules import broadcast_shapes
 from dataflow_rt.passes.matching import either_way, factors_of, is_float, scalar
@@ -16,19 +18,30 @@ def attention(graph: Rewriter, product: Operation) -> Replacement:
     softmax = graph.producer(unguarded, "Softmax") if unguarded else graph.sole_producer(weights, "Softmax")
     if softmax is None or not is_float(v) or softmax.attributes["axis"] not in (-1, weights.type.rank - 1):
         return None
-    logits = softmax.operands[0]
-    for scores, mask in [(logits, None), *either_way(graph.sole_producer(logits, "Add"))]:
+    for scores, masks in _summands(graph, softmax.operands[0]):
         scale, unscaled = _unscaled(graph, scores)
         similarity = graph.sole_producer(unscaled, "MatMul")
         if similarity is None:
             continue
         (q_scale, q), (key_scale, keys) = (_unscaled(graph, x) for x in similarity.operands)
-        if q.type.rank == keys.type.rank == v.type.rank >= 3 and _never_widens(mask, unscaled):
+        if q.type.rank == keys.type.rank == v.type.rank >= 3 and all(
+            _never_widens(m, unscaled) for m in masks
+        ):
             scale *= q_scale * key_scale
+            mask = graph.op("Add", *masks) if len(masks) == 2 else next(iter(masks), None)
             return graph.op(
                 "FusedAttention", q, keys, v, mask, scale=scale, nan_to_zero=unguarded is not None
             )
     return None
+
+
+def _summands(graph: Rewriter, logits: Operand) -> Iterator[tuple[Operand, list[Operand]]]:
+    """Each way to see the logits as scores plus up to two terms, such as a position bias and a mask."""
+    yield logits, []
+    for biased, mask in either_way(graph.sole_producer(logits, "Add")):
+        yield biased, [mask]
+        for scores, bias in either_way(graph.sole_producer(biased, "Add")):
+            yield scores, [bias, mask]
 
 
 def _before_nan_guard(graph: Rewriter, operand: Operand) -> Operand | None:
@@ -48,10 +61,8 @@ def _unscaled(graph: Rewriter, operand: Operand) -> tuple[float, Operand]:
     return (scale, found[0]) if is_scaling else (1.0, operand)
 
 
-def _never_widens(mask: Operand | None, scores: Operand) -> bool:
+def _never_widens(mask: Operand, scores: Operand) -> bool:
     """A mask may add heads, but not queries. Sizes that inference lost are taken to match; binding checks."""
-    if mask is None:
-        return True
     if mask.type.rank > scores.type.rank:
         return False
     *_, queries, positions = scores.type.shape

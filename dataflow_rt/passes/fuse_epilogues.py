@@ -126,21 +126,20 @@ def through_transpose(graph: Rewriter, operation: Operation) -> Replacement:
     return None
 
 
-@pattern("Add", *ACTIVATIONS)
-def through_reshape(graph: Rewriter, operation: Operation) -> Replacement:
+@pattern("Reshape")
+def through_reshape(graph: Rewriter, reshape: Operation) -> Replacement:
     """Some exporters flatten rows around a product. Reshape its input instead, which is as free."""
-    for index, x in enumerate(operation.inputs):
-        reshape = graph.sole_producer(x, "Reshape")
-        source = reshape and _unfinished(graph, reshape.operands[0])
-        if not x or not source or source.type != "FullyConnected" or source.input(_RESIDUAL):
-            continue
-        rows = source.operands[0]
-        if x.type.rank < 2 or x.type.shape[-1] != source.outputs[0].type.shape[-1]:
-            continue
-        if shape := graph.dimensions((*x.type.shape[:-1], rows.type.shape[-1])):
-            product = graph.redo(source, {0: graph.op("Reshape", rows, shape, allowzero=1)})
-            return graph.redo(operation, {index: product})
-    return None
+    source, shape = graph.sole_producer(reshape.operands[0], "FullyConnected"), reshape.outputs[0].type.shape
+    if (
+        not source
+        or source.input(_RESIDUAL)
+        or len(shape) < 2
+        or shape[-1] != source.outputs[0].type.shape[-1]
+    ):
+        return None
+    rows = source.operands[0]
+    sizes = graph.dimensions((*shape[:-1], rows.type.shape[-1]))
+    return sizes and graph.redo(source, {0: graph.op("Reshape", rows, sizes, allowzero=1)})
 
 
 EPILOGUE_FUSIONS = (conv, matmul, gemm, affine, residual, activation, through_transpose, through_reshape)

@@ -1,10 +1,12 @@
 """Indexing by counters, as in `mask[arange(batch)[:, None], positions]`.
 
 Exporters spell that with a Range over the batch, which hides that each row reads only itself. Ensures:
-such a read is a Gather along the other axis, and a Gather of every index in order is a Reshape.
+such a read indexes only the other axis, and a Gather of every index in order is a Reshape.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -54,22 +56,27 @@ def gather_of_everything(graph: Rewriter, gather: Operation) -> Replacement:
     return None
 
 
-@pattern("Gather")
-def gather_by_flat_index(graph: Rewriter, gather: Operation) -> Replacement:
-    """flatten(x)[row * length + positions]. A position past its row's end is out of range in the last row."""
+def _flat_reads(graph: Rewriter, gather: Operation) -> Iterator[tuple[Operand, Operand]]:
+    """x and positions, for each way to see a Gather as flatten(x)[row * length + positions]."""
     flat, indices = gather.operands
-    x, rank = _before_reshapes(graph, flat), indices.type.rank
+    x = _before_reshapes(graph, flat)
     if gather.attributes["axis"] != 0 or x.type.rank < 2 or indices.type.dtype != np.int64:
-        return None
+        return
     rows, length = x.type.shape[:2]
     if flat.type.shape[0] != rows * length:
-        return None
+        return
     for starts, positions in either_way(graph.producer(indices, "Add")):
-        if not _is_shared_by_rows(positions, rank) or not _is_iota(graph, positions):
-            continue
         for row, step in either_way(graph.producer(starts, "Mul")):
-            if _counts_rows(graph, row, rows, rank) and step.type.dims() == [length]:
-                return _reshaped_like(graph, graph.op("Gather", x, positions, axis=1), gather)
+            if _counts_rows(graph, row, rows, indices.type.rank) and step.type.dims() == [length]:
+                yield x, positions
+
+
+@pattern("Gather")
+def gather_by_flat_index(graph: Rewriter, gather: Operation) -> Replacement:
+    """A position past its row's end is out of range in the last row, so the error stays."""
+    for x, positions in _flat_reads(graph, gather):
+        if _is_shared_by_rows(positions, gather.operands[1].type.rank) and _is_iota(graph, positions):
+            return _reshaped_like(graph, graph.op("Gather", x, positions, axis=1), gather)
     return None
 
 
@@ -100,6 +107,32 @@ def gather_by_row_and_position(graph: Rewriter, gather: Operation) -> Replacemen
 
 
 @pattern("GatherND")
+def pick_by_coordinates(graph: Rewriter, gather: Operation) -> Replacement:
+    """x[arange(batch), positions], as in pooling each text at its last token."""
+    x, indices = gather.operands
+    pairs, rows = graph.producer(indices, "Concat"), x.type.shape[0]
+    if not pairs or gather.attributes["batch_dims"] or indices.type.shape != (rows, 2):
+        return None
+    if [column.type.shape for column in pairs.operands] != [(rows, 1)] * 2:
+        return None
+    row, positions = pairs.operands
+    return graph.op("GatherND", x, positions, batch_dims=1) if _is_iota(graph, row) else None
+
+
+@pattern("Gather")
+def pick_by_flat_index(graph: Rewriter, gather: Operation) -> Replacement:
+    """The same as flatten(x)[row * length + positions], where an ArgMax keeps each position in its row."""
+    for x, positions in _flat_reads(graph, gather):
+        found = graph.producer(positions, "ArgMax", "ArgMin")
+        if found is None or positions.type.shape != x.type.shape[:1] or gather.operands[1].type.rank != 1:
+            continue
+        if found.operands[0].type.shape[found.attributes["axis"]] == x.type.shape[1]:
+            picked = graph.op("GatherND", x, graph.op("Unsqueeze", positions, [1]), batch_dims=1)
+            return _reshaped_like(graph, picked, gather)
+    return None
+
+
+@pattern("GatherND")
 def gather_by_one_coordinate(graph: Rewriter, gather: Operation) -> Replacement:
     x, indices = gather.operands
     if gather.attributes["batch_dims"] or indices.type.shape[-1] != 1:
@@ -121,6 +154,8 @@ IOTA_REWRITES = (
     gather_of_everything,
     gather_by_flat_index,
     gather_by_row_and_position,
+    pick_by_coordinates,
+    pick_by_flat_index,
     gather_by_one_coordinate,
     iota_is_never_negative,
 )

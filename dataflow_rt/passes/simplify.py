@@ -21,8 +21,10 @@ def identity(graph: Rewriter, operation: Operation) -> Replacement:
 
 @pattern("Dropout")
 def dropout_at_inference(graph: Rewriter, dropout: Operation) -> Replacement:
-    inference = dropout.input(2) is None or scalar(dropout.input(2)) == 0
-    return dropout.operands[0] if inference and len(dropout.outputs) == 1 else None
+    x = dropout.operands[0]
+    if dropout.input(2) is not None and scalar(dropout.input(2)) != 0:
+        return None
+    return x, *(graph.op("Expand", np.array(True), graph.op("Shape", x)) for _ in dropout.outputs[1:])
 
 
 @pattern("Cast", "CastLike")
