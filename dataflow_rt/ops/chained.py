@@ -8,18 +8,15 @@ from typing import Any
 from dataflow_rt.ir.dims import Shape
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.fused import ElementStep, elementwise_chain
-from dataflow_rt.ops.registry import Namespace, find_operator, operator
+from dataflow_rt.ops.registry import Namespace, operator, output_shape
 from dataflow_rt.ops.rules import BatchAxes
 
 
 def _chain_shape(*inputs: TensorType, steps: Sequence[ElementStep]) -> Shape:
     types = list(inputs)
     for step in steps:
-        rules = find_operator(step.operator)
-        assert rules.shape is not None
         sources = [None if source is None else types[source] for source in step.sources]
-        shapes = rules.apply(rules.shape, sources, step.attributes, 1)
-        types.append(TensorType(None, shapes[0] if isinstance(shapes, list) else shapes))
+        types.append(TensorType(None, output_shape(step.operator, sources, step.attributes)))
     return types[-1].shape
 
 

@@ -81,11 +81,7 @@ def reciprocal(xp: Namespace, x: Array) -> Array:
     return 1 / x
 
 
-def _define_gradient(name: str, backward: Callable[[Backward, Operand, Operand], Gradients]) -> None:
-    gradient(name)(backward)
-
-
-for _rule in {
+_GRADIENTS: dict[str, Callable[[Backward, Operand, Operand], Gradients]] = {
     "Exp": lambda op, g, x: op("Mul", g, op.y),
     "Expm1": lambda op, g, x: op("Mul", g, op("Add", op.y, 1)),
     "Log": lambda op, g, x: op("Div", g, x),
@@ -97,5 +93,6 @@ for _rule in {
     "Tanh": lambda op, g, x: op("Mul", g, op("Sub", 1, op("Mul", op.y, op.y))),
     "Erf": lambda op, g, x: op("Mul", op("Mul", g, op("Exp", op("Neg", op("Mul", x, x)))), 2 / np.pi**0.5),
     **dict.fromkeys(("Ceil", "Floor", "Round"), lambda op, g, x: None),
-}.items():
-    _define_gradient(*_rule)
+}
+for _name, _rule in _GRADIENTS.items():
+    gradient(_name)(_rule)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dataflow_rt.ir.dims import Dim, Shape, differ
 from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.elements import promote
-from dataflow_rt.ops.registry import Namespace, find_operator, operator
+from dataflow_rt.ops.registry import Namespace, find_operator, operator, output_shape
 from dataflow_rt.ops.rules import BatchAxes, any_axis, broadcast_shape, broadcast_shapes, common_dtype
 
 
@@ -60,9 +60,7 @@ def _conv_shape(
     *,
     conv: Mapping[str, Any],
 ) -> Shape:
-    rules = find_operator("Conv")
-    assert rules.shape is not None
-    return with_residual(rules.apply(rules.shape, (x, w, bias), conv, 1), residual)
+    return with_residual(output_shape("Conv", (x, w, bias), conv), residual)
 
 
 @operator(

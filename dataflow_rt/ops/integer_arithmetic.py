@@ -12,7 +12,7 @@ from dataflow_rt.ir.types import Array, TensorType
 from dataflow_rt.ops.fixed_point import Storage, requantize, round_away, scale_sums, scale_twice
 from dataflow_rt.ops.fused import run_operator
 from dataflow_rt.ops.parameters import distinct_axes
-from dataflow_rt.ops.registry import Namespace, find_operator, operator
+from dataflow_rt.ops.registry import Namespace, operator, output_shape
 from dataflow_rt.ops.rules import any_axis, broadcast_shape, leading_axis, require_rank, same_shape
 
 # The terms of a sum are widened by this many bits, so that bringing them to one scale loses little.
@@ -126,9 +126,7 @@ def quantized_sum(
 
 
 def _pool_shape(x: TensorType, *, pool: Mapping[str, Any]) -> Shape:
-    rules = find_operator("AveragePool")
-    assert rules.shape is not None
-    return rules.apply(rules.shape, (x,), {"ceil_mode": 0, "dilations": None, "pads": None, **pool}, 1)[0]
+    return output_shape("AveragePool", (x,), {"ceil_mode": 0, "dilations": None, "pads": None, **pool})
 
 
 @operator("QuantizedAveragePool", shape=_pool_shape, dtype=_byte_dtype, rows=leading_axis)

@@ -16,15 +16,14 @@ from dataflow_rt.ops.convolution import conv_flops, per_channel
 from dataflow_rt.ops.fixed_point import Storage, requantize, round_away
 from dataflow_rt.ops.fused import Activation, finish, run_operator, with_residual
 from dataflow_rt.ops.matmul import matmul_flops
-from dataflow_rt.ops.registry import Namespace, find_operator, operator
+from dataflow_rt.ops.registry import Namespace, find_operator, operator, output_shape
 from dataflow_rt.ops.rules import BatchAxes, leading_axis, require_broadcast, require_shape
 
 
 def _sums_shape(name: str, inputs: tuple[TensorType, ...], attributes: Mapping[str, Any]) -> Shape:
     rules = find_operator(name)
-    assert rules.shape is not None
     rules.apply(rules.dtype, inputs[:4], attributes, 1)
-    return rules.apply(rules.shape, inputs[:4], attributes, 1)
+    return output_shape(name, inputs[:4], attributes)
 
 
 def _stored_dtype(*inputs: TensorType, storage: Storage) -> np.dtype:

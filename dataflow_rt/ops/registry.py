@@ -35,6 +35,7 @@ import numpy as np
 
 from dataflow_rt import ops
 from dataflow_rt.errors import ExecutionError, ModelError
+from dataflow_rt.ir.dims import Shape
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.ir.types import Array, TensorType
 
@@ -165,6 +166,14 @@ def find_operator(name: str) -> Operator:
     if name not in all_operators():
         raise ModelError(f"there is no operator called {name!r}")
     return _OPERATORS[name]
+
+
+def output_shape(name: str, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> Shape:
+    """The shape of an operator's first output, for the operators that are defined by it."""
+    rule = find_operator(name).shape
+    assert rule is not None
+    shapes = Operator.apply(rule, inputs, attributes, 1)
+    return shapes[0] if isinstance(shapes, list) else shapes
 
 
 def is_random(operation: Operation) -> bool:

@@ -19,6 +19,7 @@ from dataflow_rt.frontends.onnx.tensors import element_type
 from dataflow_rt.frontends.onnx.wire import parse_model
 from dataflow_rt.ir.builder import GraphBuilder
 from dataflow_rt.ir.graph import Graph, Operand
+from dataflow_rt.passes.common_batch import name_common_batch
 
 # Exporters write these for any free size, so two of them need not be equal.
 _PLACEHOLDERS = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"}
@@ -46,7 +47,7 @@ def import_model(model: ModelProto, storage: Storage | None = None) -> Graph:
     )
     for value, operand in zip(graph.output, scope.inline(graph, inputs), strict=True):
         builder.output(value.name, operand)
-    return builder.build()
+    return name_common_batch(builder.build())
 
 
 def weight_files(path: Path) -> list[str]:

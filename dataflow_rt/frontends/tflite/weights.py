@@ -9,11 +9,10 @@ import numpy as np
 
 from dataflow_rt.errors import ModelError
 from dataflow_rt.frontends.tflite.schema import FileTensor
+from dataflow_rt.ops.gguf_blocks import dequantize_packed
 
 # A few bytes can describe zeros of any size, as a sparse tensor or a variable.
 MOST_IMPLIED_ELEMENTS = 1 << 28
-# GGML's blocks of 32 weights: a float16 scale, and then this many bytes.
-_GGML_BYTES = {"GGML_Q4_0": 16, "GGML_Q8_0": 32}
 
 
 def constant_value(tensor: FileTensor) -> np.ndarray:
@@ -47,12 +46,8 @@ def _elements(tensor: FileTensor, data: np.ndarray) -> np.ndarray:
     if tensor.kind in ("INT4", "UINT4"):
         nibbles = np.stack([data << 4, data], axis=1).view(tensor.dtype) >> 4
         return nibbles.ravel()[: math.prod(tensor.shape)]
-    if tensor.kind in _GGML_BYTES:
-        blocks = data.reshape(-1, 2 + _GGML_BYTES[tensor.kind])
-        steps = blocks[:, 2:].view(np.int8)
-        if tensor.kind == "GGML_Q4_0":
-            steps = np.concatenate([steps & 15, steps >> 4 & 15], axis=1) - 8
-        return (blocks[:, :2].view(np.float16).astype(np.float32) * steps).ravel()
+    if tensor.kind.startswith("GGML_"):
+        return dequantize_packed(np, data, format=f"gguf:{tensor.kind[5:].lower()}", shape=tensor.shape)
     return data != 0 if tensor.kind == "BOOL" else np.require(data.view(tensor.dtype), requirements="A")
 
 
