@@ -20,6 +20,7 @@ from dataflow_rt.passes.fuse_epilogues import EPILOGUE_FUSIONS
 from dataflow_rt.passes.matching import scalar
 from dataflow_rt.passes.rewriting import Replacement, Rewriter, apply_patterns, pattern
 from dataflow_rt.passes.simplify import SIMPLIFICATIONS
+from dataflow_rt.passes.widen_halves import widen_halves
 
 _HIDDEN, _SEEN = np.float32(-np.inf), np.float32(0)
 
@@ -272,6 +273,8 @@ DECOMPOSITIONS = (
 
 
 def decompose(graph: Graph) -> Graph:
+    if (widened := apply_patterns(graph, [widen_halves])) is not graph:
+        graph = fold_constants(widened)
     spelled_out = apply_patterns(graph, DECOMPOSITIONS)
     if spelled_out is graph:
         return graph

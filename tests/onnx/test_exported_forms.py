@@ -1,5 +1,6 @@
 """Forms that exporters write, which the passes must see through, or must not take for others."""
 
+import numpy as np
 import pytest
 
 import dataflow_rt as dfrt
@@ -121,3 +122,13 @@ def test_a_plain_lstm_runs_on_the_tuned_cells(direction, has_states):
     for steps, batch in (4, 3), (1, 1), (0, 2), (2, 0):
         operators, _ = _compiled(graph, {"x": normal(steps, batch, 3), "h": normal(ways, batch, 5)})
     assert operators.count("LSTMCells") == ways
+
+
+def test_a_float16_layer_runs_on_float32_kernels_and_is_still_rounded():
+    w = normal(8, 4, dtype=np.float16)
+    graph = graph_of(lambda b, x: b.op("Softmax", b.op("MatMul", x, w)), "float16", x=("batch", 8))
+    assert_runs_right(graph, {"x": normal(3, 8, dtype=np.float16)}, 1e-3)
+    with dfrt.compile(graph) as model:
+        layers = [(op.type, op.outputs[0].type.dtype.itemsize) for op in model.engine.graph.operations]
+    casts = [("Cast", 2), ("Cast", 4)]
+    assert layers == [casts[1], ("FullyConnected", 4), *casts, ("Softmax", 4), casts[0]]

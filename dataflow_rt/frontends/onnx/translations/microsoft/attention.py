@@ -54,6 +54,8 @@ def _padding(node: Node, mask: Operand, q: Operand, k: Operand) -> Operand:
     if mask.type.rank != 1:
         raise ValueError(f"its mask must have rank 1, 2 or 3, and has rank {mask.type.rank}")
     batch, keys = size(node, q, 0), count_to(node, size(node, k, 2))
+    if mask.type.shape[0] == q.type.shape[0]:  # Read in place, so that the rows are seen to be independent.
+        return node.op("Less", keys, node.op("Unsqueeze", node.op("Cast", mask, to=INT64), [1, 2, 3]))
     # Zeros stand in for starts that are not given. Reshape refuses a mask of any other length.
     rest = node.op("Sub", node.op("Mul", batch, 2), size(node, mask, 0))
     zeros = node.op("Expand", 0, rest)
