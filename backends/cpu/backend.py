@@ -125,4 +125,6 @@ class CpuBackend(Backend):
         wanted = max(
             wanted, min(_SMALL_SLICE_FLOPS // max(row.flops, 1), _SMALL_SLICE_BYTES // max(row.live_bytes, 1))
         )
-        return max(1, min(int(wanted), _MOST_SLICE_BYTES // max(row.live_bytes, 1)))
+        # Activations that outgrow the weights cost more to stream than a longer slice saves.
+        most_bytes = min(_MOST_SLICE_BYTES, max(_SMALL_SLICE_BYTES, 2 * row.weight_bytes // 3))
+        return max(1, min(int(wanted), most_bytes // max(row.live_bytes, 1)))

@@ -61,6 +61,13 @@ def test_matrix_products(dtype, zero_point):
     check(x, lambda b, x: b.op("MatMulInteger", x, w, of_x[1], of_w[1]), {"MatMulInteger"})
 
 
+@pytest.mark.parametrize("largest", [64, 65])
+def test_the_largest_sums_of_small_weights_do_not_saturate(largest):
+    x, w = any_bytes(np.uint8, 23, 72), any_bytes(np.int8, 72, 37) // 2
+    x[0], w[:, 0], w[:, 1] = 255, largest, -largest
+    check(x, lambda b, x: b.op("MatMulInteger", x, w), {"MatMulInteger"})
+
+
 @BYTES
 def test_gemm_of_weights_that_are_quantised_in_the_graph(dtype):
     of_x, of_w, of_y, w = encoding(dtype, 0.1), encoding(dtype, 0.03, 9), encoding(dtype, 1), normal(9, 20)

@@ -19,7 +19,13 @@ from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.padding import fill_with_zeros, padded_lines
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
-from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, LINE_TAPS, RUN_PIXELS, run_positions
+from dataflow_rt.backends.cpu.native.layout import (
+    COLUMN_TAPS,
+    LINE_TAPS,
+    MOST_RUNS,
+    RUN_PIXELS,
+    run_positions,
+)
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.windows import Window
@@ -68,9 +74,9 @@ def convolve(site: Site, window: Window, weights: np.ndarray | None) -> None:
     table = window_table(in_runs, x, run_positions(*geometry))
     runs = x.shape[0] * math.prod(in_runs.output)
     runs_per_item = min(
-        math.ceil(runs / site.cores), max(4, min(32, _FLOATS_PER_ITEM // (RUN_PIXELS * channels)))
+        math.ceil(runs / site.cores), max(4, min(MOST_RUNS, _FLOATS_PER_ITEM // (RUN_PIXELS * channels)))
     )
-    pointers = int(table[LINE_TAPS] * table[COLUMN_TAPS]) * runs_per_item
+    pointers = int(table[LINE_TAPS] * table[COLUMN_TAPS]) * MOST_RUNS
     launch(
         site,
         load_kernel("depthwise.convolve", *geometry),

@@ -184,6 +184,7 @@ def _launch_product(
         offsets=np.concatenate([offsets, [-1], np.full(BYTE_LANES, 128, np.uint8).view(np.int64)]),
         quads=len(offsets),
         weights=_panels(weights, groups, left),
+        largest=weights.packed("largest", 8, lambda w: ints(np.abs(w).max())),
         span=span,
         sums_bytes=sums_bytes,
         y=y,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -61,14 +62,19 @@ def has_adjacent_columns(tensor: Tensor) -> bool:
 
 def is_matrix(tensor: Tensor) -> bool:
     """Whether all axes but the last make rows at one stride, as in a Concat along the last."""
-    return has_adjacent_columns(tensor) and len(merge_axes(tensor.shape[:-1], tensor.strides[:-1])[0]) <= 1
+    return has_adjacent_columns(tensor) and len(_row_strides(tensor.shape, tensor.strides)) <= 1
 
 
 def row_stride(matrix: Tensor | None) -> int:
     if matrix is None:
         return 0
-    _, (strides,) = merge_axes(matrix.shape[:-1], matrix.strides[:-1])
+    strides = _row_strides(matrix.shape, matrix.strides)
     return strides[0] if strides else matrix.shape[-1]
+
+
+@lru_cache(maxsize=256)
+def _row_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> Sequence[int]:
+    return merge_axes(shape[:-1], strides[:-1])[1][0]
 
 
 def row_count(matrix: Tensor) -> int:

@@ -6,10 +6,10 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.kernels.gemm import padded
+from dataflow_rt.backends.cpu.kernels.gemm import moved, padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, kernel
-from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, COLUMNS, LINE_TAPS, RUN_PIXELS
+from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, COLUMNS, LINE_TAPS, MOST_RUNS, RUN_PIXELS
 from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
 from dataflow_rt.backends.cpu.native.tile import (
     add_rows,
@@ -24,6 +24,19 @@ from dataflow_rt.backends.cpu.native.tile import (
 def convolve(taps: int, stride: int, dilation: int) -> Any:
     """For a filter with this geometry along the last axis."""
     zero, add_line = zero_tile(RUN_PIXELS, 1), sliding_products(taps, stride, dilation)
+
+    @inline
+    def convolve_vector(channel: int, count: int, left: Any, addends: Any, result: Any) -> None:
+        table, line_pitch, lines, weights = left
+        bias, residual, residual_stride = addends
+        y, y_stride, live, low, high = result
+        sums = add_rows(zero(), bias + channel, 0, count) if is_given(bias) else zero()
+        for tap in range(lines):
+            w = weights + (channel * lines + tap * LANES) * taps
+            sums = add_line(sums, table + tap * line_pitch, channel, count, w)
+        if is_given(residual):
+            sums = add_some_rows(sums, residual + channel, residual_stride, count, live)
+        store_some_rows(clamp_tile(sums, low, high), y + channel, y_stride, count, live)
 
     @kernel
     def convolve_runs(
@@ -53,25 +66,22 @@ def convolve(taps: int, stride: int, dilation: int) -> Any:
         table, lines = as_rows(scratch + padded(channels)), window[LINE_TAPS]
         fill_row(scratch, channels, 0.0)
         low, high = clamp_bounds(code, alpha, beta)
+        whole = channels // LANES * LANES
         for item in range(first, last):
             count = min(runs_per_item, runs - item * runs_per_item)
-            point_at_taps(table, count, x, window, item * runs_per_item, count, scratch)
+            point_at_taps(table, MOST_RUNS, x, window, item * runs_per_item, count, scratch)
             line, run = divmod(item * runs_per_item, window[COLUMNS])
-            column, line_pitch = run * RUN_PIXELS, window[COLUMN_TAPS] * count
+            column, line_pitch = run * RUN_PIXELS, window[COLUMN_TAPS] * MOST_RUNS
             start = pixel = line * width + column
             for index in range(count):
                 live = min(RUN_PIXELS, width - column)
-                for channel in range(0, channels, LANES):
-                    rest = channels - channel
-                    sums = add_rows(zero(), bias + channel, 0, rest) if is_given(bias) else zero()
-                    for tap in range(lines):
-                        w = weights + (channel * lines + tap * LANES) * taps
-                        sums = add_line(sums, table + (tap * line_pitch + index), count, channel, rest, w)
-                    if is_given(residual):
-                        addend = residual + (pixel * residual_stride + channel)
-                        sums = add_some_rows(sums, addend, residual_stride, rest, live)
-                    target = y + (pixel * y_stride + channel)
-                    store_some_rows(clamp_tile(sums, low, high), target, y_stride, rest, live)
+                left = (table + index, line_pitch, lines, weights)
+                addends = (bias, moved(residual, pixel * residual_stride), residual_stride)
+                result = (y + pixel * y_stride, y_stride, live, low, high)
+                for channel in range(0, whole, LANES):
+                    convolve_vector(channel, LANES, left, addends, result)
+                if whole < channels:
+                    convolve_vector(whole, channels - whole, left, addends, result)
                 pixel += live
                 column = column + RUN_PIXELS if column + RUN_PIXELS < width else 0
             activate(code, alpha, beta, pixel - start, channels, y + start * y_stride, y_stride)

@@ -232,8 +232,17 @@ def apply_binary(
     b_step: int,
 ) -> None:
     """A step of 0 repeats an operand's first element along the row."""
+    # Whole vectors of the commonest functions have loops of their own.
+    is_common = a_step and b_step and (code == Code.ADD or code == Code.MUL)
+    whole = columns // LANES * LANES if is_common else 0
     for _ in range(rows):
-        for column in range(0, columns, LANES):
+        if code == Code.ADD:
+            for column in range(0, whole, LANES):
+                store(y + column, load(a + column) + load(b + column))
+        else:
+            for column in range(0, whole, LANES):
+                store(y + column, load(a + column) * load(b + column))
+        for column in range(whole, columns, LANES):
             count = columns - column
             value = _binary(code, _element(a, a_step, column, count), _element(b, b_step, column, count))
             store_some(y + column, value, count)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_VECTORS
+from dataflow_rt.backends.cpu.host import FAVOURS_SMALL_WEIGHTS, LANES, MOST_SMALL_WEIGHT, PANEL, TILE_VECTORS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import by_width, padded
 from dataflow_rt.backends.cpu.kernels.products import locate_block
@@ -24,14 +24,18 @@ from dataflow_rt.backends.cpu.native.compiler import (
     routine,
 )
 from dataflow_rt.backends.cpu.native.integers import Words, bits_as_floats, load_words, spread, to_floats
-from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
+from dataflow_rt.backends.cpu.native.layout import (
+    MOST_BYTE_TILE_ROWS,
+    SMALL_WEIGHTS_TILE_ROWS,
+    byte_tile_rows,
+)
 from dataflow_rt.backends.cpu.native.pointers import (
     as_floats,
     as_int32s,
     as_rows,
     is_given,
 )
-from dataflow_rt.backends.cpu.native.quads import add_dot_products
+from dataflow_rt.backends.cpu.native.quads import dot_products
 from dataflow_rt.backends.cpu.native.simd import clamp, load, load_some, store_some
 from dataflow_rt.backends.cpu.native.tile import (
     Tile,
@@ -43,37 +47,50 @@ from dataflow_rt.backends.cpu.native.tile import (
 )
 
 
-@inline
-def _sweep(zero: Tile, row: int, least: int, block: Any) -> int:
-    """Multiply tiles from `row` on, while at least `least` rows are left. A tile may reach past the last."""
-    table, rows, offsets, flip, weights, sums, stride, columns = block
-    while row + least <= rows:
-        tile, w, pointers = zero, weights, row_pointers(zero, table + row, 0)
-        offset = offsets
-        while offset[0] >= 0:  # Given a count, LLVM would unroll this loop, and spill.
-            tile = add_dot_products(tile, pointers, offset[0], flip, w)
-            offset += 1
-            w += 4 * row_length(zero)
-        store_rows(tile, as_floats(sums + row * stride), stride, columns)
-        row += tile_rows(zero)
-    return row
+def _multiplier(small_weights: bool) -> Any:
+    add_dot_products = dot_products(small_weights)
+
+    @inline
+    def sweep(zero: Tile, row: int, least: int, block: Any) -> int:
+        """Multiply tiles from `row` on, while `least` rows are left. A tile may reach past the last."""
+        table, rows, offsets, flip, weights, sums, stride, columns = block
+        while row + least <= rows:
+            tile, w, pointers = zero, weights, row_pointers(zero, table + row, 0)
+            offset = offsets
+            while offset[0] >= 0:  # Given a count, LLVM would unroll this loop, and spill.
+                tile = add_dot_products(tile, pointers, offset[0], flip, w)
+                offset += 1
+                w += 4 * row_length(zero)
+            store_rows(tile, as_floats(sums + row * stride), stride, columns)
+            row += tile_rows(zero)
+        return row
+
+    def sweeper(vectors: int) -> Any:
+        rows = SMALL_WEIGHTS_TILE_ROWS if small_weights else byte_tile_rows(vectors)
+        tall, single = zero_tile(rows, vectors), zero_tile(1, vectors)
+        return inline(lambda block: sweep(single(), sweep(tall(), 0, 3, block), 1, block))
+
+    sweep_panel = by_width(sweeper, TILE_VECTORS)
+
+    @inline
+    def multiply_panels(
+        table: Rows,
+        rows: int,
+        offsets: Ints,
+        quads: int,
+        flip: Words,
+        weights: Bytes,
+        columns: int,
+        sums: Int32s,
+    ) -> None:
+        for column in range(0, columns, PANEL):
+            width, panel = min(PANEL, columns - column), weights + column * quads * 4
+            sweep_panel(width, (table, rows, offsets, flip, panel, sums + column, columns, width))
+
+    return multiply_panels
 
 
-def _sweeper(vectors: int) -> Any:
-    tall, single = zero_tile(byte_tile_rows(vectors), vectors), zero_tile(1, vectors)
-    return inline(lambda block: _sweep(single(), _sweep(tall(), 0, 3, block), 1, block))
-
-
-_sweep_panel = by_width(_sweeper, TILE_VECTORS)
-
-
-@inline
-def _multiply(
-    table: Rows, rows: int, offsets: Ints, quads: int, flip: Words, weights: Bytes, columns: int, sums: Int32s
-) -> None:
-    for column in range(0, columns, PANEL):
-        width, panel = min(PANEL, columns - column), weights + column * quads * 4
-        _sweep_panel(width, (table, rows, offsets, flip, panel, sums + column, columns, width))
+_multiply, _multiply_small = _multiplier(False), _multiplier(True)
 
 
 @routine
@@ -91,6 +108,28 @@ def multiply_flipped(
     """For an input whose sign is not the dot product's. A vector of sign bits follows `offsets`."""
     # From memory, since LLVM's code generator never finishes with this constant.
     _multiply(table, rows, offsets, quads, load_words(offsets + (quads + 1)), weights, columns, sums)
+
+
+@routine
+def multiply_small(
+    table: Rows, rows: int, offsets: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
+) -> None:
+    _multiply_small(table, rows, offsets, quads, spread(0), weights, columns, sums)
+
+
+def _block_multiplier(flips: int) -> Any:
+    """A function of the size of the largest weight, and then of `multiply`'s arguments."""
+    usual = multiply_flipped if flips else multiply
+    small = multiply_small if FAVOURS_SMALL_WEIGHTS and not flips else usual
+
+    @inline
+    def multiply_block(largest: Ints, block: Any) -> None:
+        if largest[0] <= MOST_SMALL_WEIGHT:
+            small(*block)
+        else:
+            usual(*block)
+
+    return multiply_block
 
 
 @inline
@@ -124,7 +163,7 @@ def _locate(item: int, table: Rows, x: Bytes, pixels: Ints, sizes: Ints, blockin
 
 
 def quantized_product(flips: int) -> Any:
-    multiply_block = multiply_flipped if flips else multiply
+    multiply_block = _block_multiplier(flips)
 
     @kernel
     def product(
@@ -138,6 +177,7 @@ def quantized_product(flips: int) -> Any:
         offsets: Ints,
         quads: int,
         weights: Bytes,
+        largest: Ints,
         span: int,
         sums_bytes: int,
         y: Bytes,
@@ -155,9 +195,8 @@ def quantized_product(flips: int) -> Any:
             done = 0
             while done < columns:
                 width, at = min(span, columns - done), channel + done
-                multiply_block(
-                    table, rows, offsets, quads, weights + (packed + done) * quads * 4, width, sums
-                )
+                panels = weights + (packed + done) * quads * 4
+                multiply_block(largest, (table, rows, offsets, quads, panels, width, sums))
                 target = y + (row * y_stride + at)
                 store_scaled(
                     scaling,
@@ -176,7 +215,7 @@ def quantized_product(flips: int) -> Any:
 
 
 def scaled_product(flips: int) -> Any:
-    multiply_block = multiply_flipped if flips else multiply
+    multiply_block = _block_multiplier(flips)
 
     @kernel
     def product(
@@ -190,6 +229,7 @@ def scaled_product(flips: int) -> Any:
         offsets: Ints,
         quads: int,
         weights: Bytes,
+        largest: Ints,
         span: int,
         sums_bytes: int,
         y: Floats,
@@ -215,9 +255,8 @@ def scaled_product(flips: int) -> Any:
             start, rows, packed, channel, columns = _locate(item, table, x, pixels, sizes, blocking)
             for done in range(0, columns, PANEL):
                 width, at = min(PANEL, columns - done), channel + done
-                multiply_block(
-                    table, rows, offsets, quads, weights + (packed + done) * quads * 4, width, sums
-                )
+                panels = weights + (packed + done) * quads * 4
+                multiply_block(largest, (table, rows, offsets, quads, panels, width, sums))
                 for offset in range(0, width, LANES):
                     column, count = at + offset, width - offset
                     total, w_scale, addend = (

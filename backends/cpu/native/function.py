@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,26 +55,26 @@ class NativeFunction:
 
     def prepare(self) -> None:
         script_runner()
-        fields = [field for launch in self.launches for field in self._record(launch)]
+        fields = list(chain.from_iterable(map(self._record, self.launches)))
         self._script = (ctypes.c_int64 * len(fields)).from_buffer(np.array(fields, np.int64).data)
 
     def run(self, inputs: Sequence[Any], outputs: list[Any], scratch: Sequence[Any]) -> None:
         bases = [address_of(array) for array in (*inputs, *outputs, *scratch)]
         self.team.run(self._script, len(self.launches), bases, self._lanes)
 
-    def _record(self, launch: Launch) -> Iterator[int]:
+    def _record(self, launch: Launch) -> list[int]:
         parameters = launch.kernel.parameters
         assert parameters.keys() == launch.arguments.keys() and len(parameters) < MOST_ARGUMENTS
         scratch_stride = launch.scratch.strides[0] * launch.scratch.dtype.itemsize if launch.scratch else 0
-        yield from (launch.kernel.address, launch.items, scratch_stride, 1 + len(parameters))
-        yield from self._pointer(launch.scratch)
+        record = [launch.kernel.address, launch.items, scratch_stride, 1 + len(parameters)]
+        record += self._pointer(launch.scratch)
         for name, kind in parameters.items():
             value = launch.arguments[name]
-            yield from (
-                self._pointer(value)
-                if kind == "pointer"
-                else (0, float_bits(value) if kind == "float" else value)
-            )
+            if kind == "pointer":
+                record += self._pointer(value)
+            else:
+                record += 0, float_bits(value) if kind == "float" else value
+        return record
 
     def _pointer(self, value: Tensor | Packing | np.ndarray | None) -> tuple[int, int]:
         if isinstance(value, Tensor):
@@ -88,8 +87,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 def float_bits(value: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(struct.unpack("<I", np.float32(value).tobytes())[0])
+    return int.from_bytes(ctypes.c_float(value), "little")
 
 
 def merge_native_steps(plan: TaskPlan) -> TaskPlan:

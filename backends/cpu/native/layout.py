@@ -36,6 +36,8 @@ def paired_blocks(depth: int) -> tuple[int, int]:
 
 # Depthwise convolution makes this many adjacent pixels at once, from inputs that it loads once.
 RUN_PIXELS = 8
+# The runs in an item. It is the pitch of their table, whose offsets then need no registers.
+MOST_RUNS = 24
 
 
 def run_positions(taps: int, stride: int, dilation: int) -> list[int]:
@@ -109,6 +111,8 @@ LAST_POSITION = 2**23 - 1
 RUN = 1024
 
 MOST_BYTE_TILE_ROWS = 8
+# The product by small weights needs two more registers.
+SMALL_WEIGHTS_TILE_ROWS = TILE_ROWS - 1
 
 
 def byte_tile_rows(vectors: int) -> int:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dataflow_rt.backends.cpu.host import BYTE_LANES, IS_X86, LANES, SIGNED_DOT, has_feature
+from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, IS_X86, LANES, SIGNED_DOT, has_feature
 from dataflow_rt.backends.cpu.native.integers import (
     BYTES,
     HALVES,
@@ -28,7 +28,7 @@ from dataflow_rt.backends.cpu.native.pointers import BYTE_POINTER, I32, call_llv
 from dataflow_rt.backends.cpu.native.simd import INT_VECTOR, VECTOR, emit_splat
 
 _BITS = 32 * LANES
-_HAS_VNNI = has_feature("avx512vnni" if LANES == 16 else "avxvnni")
+_SUM_PAIRS = "llvm.x86." + {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_BITS]
 _PACK = {128: "sse2.{}.128", 256: "avx2.{}", 512: "avx512.{}.512"}[_BITS]
 _HAS_PACK = IS_X86 and (LANES == 4 or has_feature("avx2" if LANES == 8 else "avx512bw"))
 HAS_BYTE_TABLES = has_feature("avx512vbmi")
@@ -40,20 +40,27 @@ def _emit_dot(builder: Any, sums: Any, x: Any, weights: Any) -> Any:
     if SIGNED_DOT:
         x, weights = builder.bitcast(x, BYTES), builder.bitcast(weights, BYTES)
         return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INT_VECTOR, sums, x, weights)
-    if _HAS_VNNI:
+    if HAS_VNNI:
         return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", INT_VECTOR, sums, x, weights)
     # Even and odd bytes apart, as products of 16 bits, whose pairs x86 sums in one instruction.
     x, weights, eight = builder.bitcast(x, HALVES), builder.bitcast(weights, HALVES), repeated(HALVES, 8)
     even = builder.and_(x, repeated(HALVES, 255)), builder.ashr(builder.shl(weights, eight), eight)
     for sides in even, (builder.lshr(x, eight), builder.ashr(weights, eight)):
         if _HAS_PACK:
-            name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_BITS]
-            sums = builder.add(sums, call_llvm(builder, f"llvm.x86.{name}", INT_VECTOR, *sides))
+            sums = builder.add(sums, call_llvm(builder, _SUM_PAIRS, INT_VECTOR, *sides))
             continue
         products = builder.sext(builder.mul(*sides), ir.VectorType(I32, 2 * LANES))
         for start in 0, 1:
             sums = builder.add(sums, shuffled(builder, products, products, list(range(start, 2 * LANES, 2))))
     return sums
+
+
+def _emit_small_dot(builder: Any, sums: Any, x: Any, weights: Any) -> Any:
+    """x86 sums pairs of products in 16 bits, which only weights up to MOST_SMALL_WEIGHT never overflow."""
+    name = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[_BITS]
+    sides = builder.bitcast(x, BYTES), builder.bitcast(weights, BYTES)
+    pairs = call_llvm(builder, f"llvm.x86.{name}", HALVES, *sides)
+    return builder.add(sums, call_llvm(builder, _SUM_PAIRS, INT_VECTOR, pairs, repeated(HALVES, 1)))
 
 
 @intrinsic
@@ -62,27 +69,34 @@ def dot(_: Any, sums: Any, x: Any, weights: Any) -> Any:
     return emitting(words(words, words, words), _emit_dot)
 
 
-@intrinsic
-def add_dot_products(_: Any, tile: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
-    """tile[r, :] += dot(the bytes `index` past rows[r] ^ flip, weights[:]), with the tile read as words."""
+def dot_products(small_weights: bool) -> Any:
+    emit_dot = _emit_small_dot if small_weights else _emit_dot
 
-    def emit(builder: Any, acc: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
-        weights = builder.bitcast(weights, INT_VECTOR.as_pointer())
-        right = [builder.load(builder.gep(weights, [I64(column)]), align=1) for column in range(tile.vectors)]
+    @intrinsic
+    def add_dot_products(_: Any, tile: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
+        """tile[r, :] += dot(the bytes `index` past rows[r] ^ flip, weights[:]), read as words."""
 
-        @cache
-        def left(row: int) -> Any:
-            source = builder.gep(builder.bitcast(builder.extract_value(rows, row), BYTE_POINTER), [index])
-            quad = builder.load(builder.bitcast(source, I32.as_pointer()), align=1)
-            return builder.xor(emit_splat(builder, quad), flip)
+        def emit(builder: Any, acc: Any, rows: Any, index: Any, flip: Any, weights: Any) -> Any:
+            weights = builder.bitcast(weights, INT_VECTOR.as_pointer())
+            right = [
+                builder.load(builder.gep(weights, [I64(column)]), align=1) for column in range(tile.vectors)
+            ]
 
-        def element(row: int, column: int) -> Any:
-            sums = builder.bitcast(tile.get(builder, acc, row, column), INT_VECTOR)
-            return builder.bitcast(_emit_dot(builder, sums, left(row), right[column]), VECTOR)
+            @cache
+            def left(row: int) -> Any:
+                source = builder.gep(builder.bitcast(builder.extract_value(rows, row), BYTE_POINTER), [index])
+                quad = builder.load(builder.bitcast(source, I32.as_pointer()), align=1)
+                return builder.xor(emit_splat(builder, quad), flip)
 
-        return tile.build(builder, element)
+            def element(row: int, column: int) -> Any:
+                sums = builder.bitcast(tile.get(builder, acc, row, column), INT_VECTOR)
+                return builder.bitcast(emit_dot(builder, sums, left(row), right[column]), VECTOR)
 
-    return emitting(tile(tile, rows, types.int64, words, weights), emit)
+            return tile.build(builder, element)
+
+        return emitting(tile(tile, rows, types.int64, words, weights), emit)
+
+    return add_dot_products
 
 
 def _emit_zip(builder: Any, kind: Any, a: Any, b: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, register_model
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.native.compiler import TYPES
-from dataflow_rt.backends.cpu.native.layout import run_positions
+from dataflow_rt.backends.cpu.native.layout import MOST_RUNS, run_positions
 from dataflow_rt.backends.cpu.native.pointers import emitting
 from dataflow_rt.backends.cpu.native.simd import (
     VECTOR,
@@ -221,31 +221,25 @@ def add_paired_products(_: Any, tile: Any, rows: Any, index: Any, third: Any, we
 def sliding_products(taps: int, stride: int, dilation: int) -> Any:
     """An intrinsic that adds one line of a depthwise filter to a tile of adjacent pixels, one vector wide.
 
-    Each input is loaded once, through `pixels[i * pitch]` for the i-th of `run_positions`.
+    Each input is loaded once, through `pixels[i * MOST_RUNS]` for the i-th of `run_positions`, and is used
+    up before the next, so that nothing spills.
     """
-    positions = run_positions(taps, stride, dilation)
 
     @intrinsic
-    def apply(_: Any, tile: Any, pixels: Any, pitch: Any, channel: Any, count: Any, weights: Any) -> Any:
-        def emit(
-            builder: Any, acc: Any, pixels: Any, pitch: Any, channel: Any, count: Any, weights: Any
-        ) -> Any:
-            @cache
-            def x(position: int) -> Any:
-                pixel = builder.load(_at(builder, pixels, pitch, positions.index(position), 0))
-                return emit_load(builder, builder.gep(pixel, [channel]), count)
-
+    def apply(_: Any, tile: Any, pixels: Any, channel: Any, count: Any, weights: Any) -> Any:
+        def emit(builder: Any, acc: Any, pixels: Any, channel: Any, count: Any, weights: Any) -> Any:
             w = [emit_load(builder, _at(builder, weights, I64(0), 0, tap)) for tap in range(taps)]
+            sums = [tile.get(builder, acc, row, 0) for row in range(tile.rows)]
+            for index, position in enumerate(run_positions(taps, stride, dilation)):
+                pixel = builder.load(builder.gep(pixels, [I64(index * MOST_RUNS)]))
+                x = emit_load(builder, builder.gep(pixel, [channel]), count)
+                for row in range(tile.rows):
+                    tap, between = divmod(position - row * stride, dilation)
+                    if 0 <= tap < taps and not between:
+                        sums[row] = emit_fma(builder, x, w[tap], sums[row])
+            return tile.build(builder, lambda row, _: sums[row])
 
-            def element(row: int, _: int) -> Any:
-                total = tile.get(builder, acc, row, 0)
-                for tap in range(taps):
-                    total = emit_fma(builder, x(row * stride + tap * dilation), w[tap], total)
-                return total
-
-            return tile.build(builder, element)
-
-        return emitting(tile(tile, pixels, types.int64, types.int64, types.int64, weights), emit)
+        return emitting(tile(tile, pixels, types.int64, types.int64, weights), emit)
 
     return apply
 
