@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -38,9 +39,9 @@ class Tensor:
     @staticmethod
     def contiguous(name: str, dtype: Any, shape: Sequence[int], constant: Any = None) -> Tensor:
         """A tensor that fills a new buffer, with its last axis innermost."""
-        dtype = np.dtype(dtype)
+        dtype, shape = np.dtype(dtype), tuple(shape)
         buffer = Buffer(name, math.prod(shape) * dtype.itemsize, constant)
-        return Tensor(buffer, dtype, tuple(shape), contiguous_strides(shape))
+        return Tensor(buffer, dtype, shape, contiguous_strides(shape))
 
     @staticmethod
     def dynamic(name: str, constant: Any = None) -> Tensor:
@@ -57,9 +58,7 @@ class Tensor:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from outermost in memory to innermost."""
-        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
+        return _order(self.shape, self.strides)
 
     def is_contiguous(self) -> bool:
         if self.strides == (plain_strides := contiguous_strides(self.shape)):
@@ -90,7 +89,16 @@ class Tensor:
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+# A network's layers repeat their shapes, so binding asks these the same again and again.
+@lru_cache(maxsize=256)
+def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=256)
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 

@@ -27,6 +27,13 @@ class TensorType:
     value: np.ndarray | None = field(default=None, repr=False)
     symbolic: np.ndarray | None = field(default=None, repr=False)
     container: Container = ""
+    is_static: bool = field(init=False, repr=False)
+    """Whether memory can be planned for it. Strings are Python objects, so theirs cannot."""
+
+    def __post_init__(self) -> None:
+        is_plain = self.dtype is not None and not self.dtype.hasobject
+        is_sized = self.known_shape is not None and Sym not in map(type, self.known_shape)
+        object.__setattr__(self, "is_static", is_plain and is_sized)
 
     @staticmethod
     def of(value: np.ndarray) -> TensorType:
@@ -45,13 +52,6 @@ class TensorType:
     @property
     def size(self) -> Dim:
         return product(self.shape)
-
-    @property
-    def is_static(self) -> bool:
-        """Whether memory can be planned for it. Strings are Python objects, so theirs cannot."""
-        if self.dtype is None or self.dtype.hasobject or self.known_shape is None:
-            return False
-        return Sym not in map(type, self.known_shape)
 
     @property
     def contents(self) -> np.ndarray:

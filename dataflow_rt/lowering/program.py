@@ -81,13 +81,15 @@ class Program:
 
     def bodies_of(self, operation: Operation) -> Bodies:
         """Programs for an operation's subgraphs, or for itself if it is heavy and its shapes are dynamic."""
-        shapes = [operand.type.known_shape for operand in operation.operands if not operand.type.is_static]
+        shapes = (operand.type.known_shape for operand in operation.operands if not operand.type.is_static)
         if find_operator(operation.type).flops and any(shape is None or names_in(shape) for shape in shapes):
             return {"alone": self._child(_alone(operation), operation).run}
-        for body in operation.subgraphs.values():
+        bodies = {}
+        for name, body in operation.subgraphs.items():
             if body not in self._bodies:
                 self._bodies[body] = self._child(body, operation)
-        return {name: self._bodies[body].run for name, body in operation.subgraphs.items()}
+            bodies[name] = self._bodies[body].run
+        return bodies
 
     def release(self) -> None:
         """Free the arenas and bindings."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +36,7 @@ def describe(operand: Operand, order: Sequence[int] | None = None) -> Tensor:
     if order is None:
         return Tensor.contiguous(operand.name, operand.type.dtype, shape)
     stored = Tensor.contiguous(operand.name, operand.type.dtype, [shape[axis] for axis in order])
-    return stored.transposed(_inverse(order))
+    return stored.transposed(_inverse(tuple(order)))
 
 
 class TensorBuilder:
@@ -89,9 +90,9 @@ class TensorBuilder:
         tensor = self.tensor(operand)
         if tensor.is_dynamic:
             return tensor
+        if fits(arranged := tensor if order is None else tensor.transposed(order)):
+            return arranged
         order = tuple(range(len(tensor.shape)) if order is None else order)
-        if fits(tensor.transposed(order)):
-            return tensor.transposed(order)
         if (operand, order) not in self._permuted:
             self._permuted[operand, order] = describe(operand, order)
             site.permute(tensor, self._permuted[operand, order])
@@ -188,5 +189,6 @@ class TensorBuilder:
         )
 
 
-def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(maxsize=256)
+def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
