@@ -26,36 +26,38 @@ from torch.utils.data import DataLoader
 import dataflow_rt as dfrt
 from benchmarks import networks, timing
 from benchmarks.batch import read_vectors
-from benchmarks.export import export
 from benchmarks.models import MODELS
 from dataflow_rt.batch.encoders.images import IMAGENET_MEAN, IMAGENET_STD
 from dataflow_rt.options import usable_cores
 
 MAX_LENGTH = 256
 TEXT_BATCH, IMAGE_BATCH = 512, 128
-DISTINCT_TEXTS, DISTINCT_PHOTOS = 20_000, 128
+DISTINCT_PHOTOS = 128
 TOLERANCE = 0.03
 
 
 def _write_texts(folder: Path, count: int) -> None:
-    """Words of Zipf's frequencies, some in several pieces, in texts with the lengths of docstrings."""
+    """Texts with the lengths of docstrings, from 600,000 words of Zipf's frequencies."""
     rng = np.random.default_rng(0)
-    letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
-    words = list(dict.fromkeys("".join(rng.choice(letters, size)) for size in rng.integers(3, 9, 20_000)))
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{x}" for x in letters), *words[:15_000]]
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    stems, endings = (
+        list(dict.fromkeys("".join(rng.choice(letters, size)) for size in sizes))
+        for sizes in (rng.integers(3, 9, 15_000), rng.integers(2, 4, 40))
+    )
+    words = [stem + ending for ending in ["", *endings] for stem in stems]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *stems, *letters, *(f"##{x}" for x in letters + endings)]
     tokenizer = Tokenizer(
         models.WordPiece({str(x): index for index, x in enumerate(pieces)}, unk_token="[UNK]")
     )
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(pieces[:4])
     tokenizer.save(str(folder / "tokenizer.json"))
-    lengths = np.minimum(rng.lognormal(3.3, 1.0, min(count, DISTINCT_TEXTS)).astype(int) + 1, 600)
+    lengths = np.minimum(rng.lognormal(3.3, 1.0, count).astype(int) + 1, 600)
     drawn = np.array(words, object)[(len(words) ** rng.random(lengths.sum())).astype(int) - 1]
     texts = pa.array([" ".join(text) for text in np.split(drawn, lengths.cumsum()[:-1])])
-    pq.write_table(
-        pa.table({"text": texts.take(rng.integers(0, len(texts), count))}), folder / "texts.parquet"
-    )
+    pq.write_table(pa.table({"text": texts}), folder / "texts.parquet")
 
 
 def _write_photos(folder: Path, count: int) -> None:
@@ -151,31 +153,19 @@ def _compare(name: str, folder: Path, options: argparse.Namespace) -> dict[str, 
     on_gpu = options.device == "cuda"
     if name == "text":
         _write_texts(folder, options.texts)
-        model, peer, source, column, count = (
-            MODELS["minilm"],
-            _torch_texts,
-            "texts.parquet",
-            "embedding",
-            options.texts,
-        )
+        model, peer, count = MODELS["minilm"], _torch_texts, options.texts
+        source, column = "texts.parquet", "embedding"
         settings = {"text": "text", "max_length": MAX_LENGTH, "pool": "mean", "normalize": True}
         settings["tokenizer"] = folder / "tokenizer.json"
     else:
         _write_photos(folder / "photos", options.photos)
-        model, peer, source, column, count = (
-            MODELS["resnet50"],
-            _torch_photos,
-            "photos",
-            "logits",
-            options.photos,
-        )
-        settings = {}
-    export(model, folder / f"{name}.onnx", random_weights=True)
+        model, peer, count = MODELS["resnet50"], _torch_photos, options.photos
+        source, column, settings = "photos", "logits", {}
     module = networks.build(model, random_weights=True).module
     module.to(options.device, torch.float16 if on_gpu else torch.float32, memory_format=torch.channels_last)
     theirs = _twice(partial(peer, module, folder, options.device, folder / "peer.parquet"))
     precision = "float16" if on_gpu else "float32"
-    with dfrt.compile(folder / f"{name}.onnx", options.device, precision=precision) as compiled:
+    with dfrt.compile(model.path(random_weights=True), options.device, precision=precision) as compiled:
         job = partial(
             dfrt.run_batch, compiled, folder / source, folder / "out", overwrite=True, progress=False
         )
