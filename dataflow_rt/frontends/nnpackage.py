@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from dataflow_rt.errors import ModelError
+from dataflow_rt.frontends.companions import will_read
 from dataflow_rt.frontends.tflite import is_flatbuffer_model
 from dataflow_rt.frontends.tflite.importer import (
     EntryPoint,
@@ -78,6 +79,7 @@ def read_folder(folder: Path, **options: Any) -> Graph:
         path = folder / _inside(name)
         if not path.is_file():
             raise ModelError(f"the package has no file {name!r}")
+        will_read(path)
         return path.read_bytes()
 
     return _read_package(read, **options)

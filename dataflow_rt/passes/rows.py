@@ -35,7 +35,7 @@ class _Proof:
     def __init__(self, graph: Graph, batch: str) -> None:
         self._graph = graph
         self._batch = batch
-        self._input_sizes = names_in(dim for x in graph.inputs for dim in x.type.known_shape or ())
+        self._known_sizes = names_in(dim for x in graph.inputs for dim in x.type.known_shape or ())
         self._axes: dict[Operand | None, int] = {}
         self._holds_batch_size: set[Operand] = set()
 
@@ -61,6 +61,8 @@ class _Proof:
         axes = [self._axes.get(operand) for operand in operation.inputs]
         sized = [index for index, operand in enumerate(operation.inputs) if operand in self._holds_batch_size]
         if not sized and all(axis is None for axis in axes):
+            # What no row has touched is alike in every slice, even where its sizes could not be inferred.
+            self._known_sizes |= names_in(dim for x in operation.outputs for dim in x.type.known_shape or ())
             return
         types = operation.input_types
         attributes = {**operation.attributes, "batch": symbol(self._batch)}
@@ -77,7 +79,7 @@ class _Proof:
         axes = [
             axis for axis, dim in enumerate(shape) if isinstance(dim, Sym) and self._batch in names_in([dim])
         ]
-        if len(axes) == 1 and names_in(shape) <= self._input_sizes:
+        if len(axes) == 1 and names_in(shape) <= self._known_sizes:
             per_row = exact_quotient(shape[axes[0]], symbol(self._batch))
             if per_row is not None and self._batch not in names_in([per_row]):
                 return axes[0]

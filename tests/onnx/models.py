@@ -15,7 +15,6 @@ _RANDOM = np.random.default_rng(0)
 
 
 def floats(*shape):
-
     return _RANDOM.standard_normal(shape).astype(np.float32)
 
 

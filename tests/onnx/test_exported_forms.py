@@ -132,3 +132,16 @@ def test_a_float16_layer_runs_on_float32_kernels_and_is_still_rounded():
         layers = [(op.type, op.outputs[0].type.dtype.itemsize) for op in model.engine.graph.operations]
     casts = [("Cast", 2), ("Cast", 4)]
     assert layers == [casts[1], ("FullyConnected", 4), *casts, ("Softmax", 4), casts[0]]
+
+
+@pytest.mark.parametrize("executor", ["linear", "parallel"])
+def test_rows_stay_independent_beside_a_shared_tensor_of_unknown_size(executor):
+    def body(b, x, wanted):
+        return b.op("MatMul", x, b.op("Compress", normal(400, 300), b.op("Greater", wanted, 0.0), axis=1))
+
+    graph, inputs = (
+        graph_of(body, x=("batch", 400), wanted=(300,)),
+        {"x": normal(9000, 400), "wanted": normal(300)},
+    )
+    assert _compiled(graph, inputs)[1]
+    assert_runs_right(graph, inputs, executor=executor, memory_limit="8MB")

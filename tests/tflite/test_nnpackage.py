@@ -70,6 +70,15 @@ def test_without_connections_the_first_model_runs_and_a_changed_one_is_noticed(t
         assert run(dfrt.compile(tmp_path), [[[1, 2, 3]]])[0].tolist() == expected
 
 
+def test_a_folder_is_known_by_its_files_so_that_a_batch_job_never_resumes_with_others(tmp_path):
+    def fingerprint(contents):
+        return dfrt.compile(unpacked(contents, tmp_path)).fingerprint
+
+    changed = files(MODELS | {"neg.tflite": model("ABS", "a")}), files(**{"pkg-outputs": ["2:0:0"]})
+    first, *others, again = map(fingerprint, (files(), *changed, files()))
+    assert first == again and first not in others
+
+
 def test_values_are_converted_between_a_float_model_and_a_quantised_one():
     bytes_in = write(Subgraph([op("DEQUANTIZE", [given(np.zeros((1, 3), np.uint8), 0.5, 10)])]))
     package = zipped(files(MODELS | {"neg.tflite": bytes_in}))
