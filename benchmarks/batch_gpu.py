@@ -27,7 +27,7 @@ import dataflow_rt as dfrt
 from benchmarks import networks, timing
 from benchmarks.batch import read_vectors
 from benchmarks.models import MODELS
-from dataflow_rt.batch.encoders.images import IMAGENET_MEAN, IMAGENET_STD
+from dataflow_rt.batch.encoders.scaling import IMAGENET_MEAN, IMAGENET_STD
 from dataflow_rt.options import usable_cores
 
 MAX_LENGTH = 256

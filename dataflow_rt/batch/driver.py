@@ -20,9 +20,9 @@ from dataflow_rt.batch.chunks import Chunk, Chunker
 from dataflow_rt.batch.commits import Committer
 from dataflow_rt.batch.lanes import Lanes, SendAgain, WorkerDied
 from dataflow_rt.batch.pipeline import Outcome, Plan, assemble, check_distinct
+from dataflow_rt.batch.progress_bar import Progress
 from dataflow_rt.batch.schemas import ERROR
 from dataflow_rt.batch.sources.base import FAULT
-from dataflow_rt.batch.summary import Progress
 from dataflow_rt.errors import Error
 
 KILLED_ITS_WORKER = "this row killed its worker twice while it ran alone, by a crash or by its use of memory"

@@ -20,7 +20,8 @@ class Header:
         if wanted in self.names:
             return wanted
         alike = [name for name in self.names if name.strip().casefold() == wanted.strip().casefold()]
-        return alike[0] if len(alike) == 1 else None
+        # DuckDB reads a CSV's Text and text as Text and text_1, and then the first is not the one wanted.
+        return alike[0] if len(alike) == 1 and f"{wanted}_1" not in self.names else None
 
     def find(self, wanted: str) -> str:
         name = self.match(wanted)

@@ -122,7 +122,7 @@ def _run(
     from dataflow_rt.batch.commits import Committer
     from dataflow_rt.batch.driver import Driver
     from dataflow_rt.batch.lanes import thread_lanes
-    from dataflow_rt.batch.summary import showing_progress
+    from dataflow_rt.batch.progress_bar import showing_progress
 
     if client is None:
         opening = thread_lanes(model, plan)

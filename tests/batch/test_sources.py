@@ -73,6 +73,13 @@ def test_csv_that_cannot_be_read_names_the_cause(tmp_path, data, message):
         cells(tmp_path / "a.csv")
 
 
+def test_columns_that_differ_only_in_case_are_never_mistaken(tmp_path):
+    (tmp_path / "a.csv").write_text("Text,text\nupper,lower\n")
+    with pytest.raises(dfrt.InputError, match="has 'Text', 'text_1'"):
+        cells(tmp_path / "a.csv", ["text"])
+    assert cells(tmp_path / "a.csv", ["Text", "text_1"]) == {"Text": ["upper"], "text_1": ["lower"]}
+
+
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
 def test_the_first_quote_may_come_late(tmp_path, name, separator):
     (tmp_path / name).write_text(("id|text\n" + "1|a\n" * 30_000 + '2|"b ""c"""\n').replace("|", separator))

@@ -78,6 +78,7 @@ def _stock_onnx(folder):
     write_model(_image_classifier(), folder / "resnet50.onnx")
     write_model(_linear("x"), folder / "model.onnx")
     write_model(_linear("features"), folder / "churn.onnx")
+    write_model(_linear("X"), folder / "forest.onnx")
     scale = """<ir_version: 10, opset_import: ["" : 21, "com.example" : 1]>
         scale (float[2] x) => (float[2] y) { y = com.example.Scale<factor = 3.0>(x) }"""
     onnx.save(onnx.parser.parse_model(scale), folder / "uses_scale.onnx")
@@ -105,6 +106,7 @@ def _stock_data(folder):
     np.savez(folder / "inputs.npz", x=_random(4, 3))
     np.savez(folder / "examples.npz", x=_random(6, 3), target=np.arange(6) % 3)
     (folder / "reviews.csv").write_text("id,review\n007,red fish\n008,one blue bird\n")
+    (folder / "rows.csv").write_text("age,visits,spend\n31,2,9.5\n")
     (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(["cat", "bird", "fish"]))}))
     (folder / "photos").mkdir()
     Image.new("RGB", (40, 30), "red").save(folder / "photos/1.jpg")

@@ -7,7 +7,6 @@ import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,13 @@ import pyarrow as pa
 
 from dataflow_rt.batch.arrow import plain
 from dataflow_rt.batch.encoders.base import Encoder
-from dataflow_rt.batch.forward import quantize
+from dataflow_rt.batch.encoders.scaling import Scaling
 from dataflow_rt.batch.groups import Encoded, Group, reason
 from dataflow_rt.batch.layout import Layout, Slot
 from dataflow_rt.batch.recipe import Recipe
 from dataflow_rt.errors import Error, InputError
 from dataflow_rt.extras import require
-from dataflow_rt.ir.types import Array
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DEFAULT_SIDE = 224
 DEFAULT_CROP_FRACTION = 0.875
 # A JPEG is decoded at a fraction of its size, as long as this many pixels remain for each that is kept.
@@ -44,7 +41,7 @@ class ImageEncoder(Encoder):
             None if recipe.fit == "stretch" else recipe.crop_fraction or DEFAULT_CROP_FRACTION
         )
         self._interpolation = (recipe.interpolation or "bilinear").upper()
-        self.finish = _Scaling.of(recipe, self._slot, self._shape[2], channels_last)
+        self.finish = Scaling.of(recipe, self._slot, self._shape[2], channels_last)
 
     def row_bytes(self) -> int:
         return math.prod(self._shape)
@@ -139,48 +136,6 @@ def _cells(rows: pa.RecordBatch) -> list[Any]:
     """Bytes, paths or None. Hugging Face data sets store a pair of the first two."""
     cells = plain(rows.column(0)).to_pylist()
     return [cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in cells]
-
-
-@dataclass(frozen=True)
-class _Scaling:
-    """From bytes with the channels last to the model's own layout and values."""
-
-    slot: Slot
-    channels_last: bool
-    factor: tuple[float, ...]
-    offset: tuple[float, ...]
-
-    @staticmethod
-    def of(recipe: Recipe, slot: Slot, channels: int, channels_last: bool) -> _Scaling:
-        integers = slot.dtype is not None and slot.dtype.kind in "iu"
-        mean, std = recipe.mean, recipe.std
-        if not mean and not std:
-            if integers:
-                return _Scaling(slot, channels_last, (), ())
-            if channels_last or channels != 3:
-                raise Error(
-                    f"say how input {slot} wants its pixels: --mean 0 --std 1 gives 0..1, --mean 0.5 "
-                    "--std 0.5 gives -1..1, and --mean 0 --std 0.00392157 gives 0..255"
-                )
-            mean, std = IMAGENET_MEAN, IMAGENET_STD
-        elif integers and not slot.operand.quantization:
-            raise Error(f"input {slot} takes pixels as they are; leave out --mean and --std")
-        if not {len(mean), len(std)} <= {1, channels}:
-            raise Error(f"--mean and --std go together, each with one value or {channels}")
-        factor, offset = np.broadcast_arrays(1 / (255 * np.array(std)), -np.array(mean) / std)
-        return _Scaling(slot, channels_last, tuple(factor), tuple(offset))
-
-    def __call__(self, xp: Any, pixels: Array) -> Array:
-        if not self.channels_last:
-            pixels = pixels.transpose(0, 3, 1, 2)
-        dtype = self.slot.dtype or np.dtype(np.float32)
-        if not self.factor:  # Quantised models spread the pixels over the whole range of their type.
-            return (pixels ^ np.uint8(0x80)).view(np.int8) if dtype == np.int8 else pixels.astype(dtype)
-        shape = (-1,) if self.channels_last else (-1, 1, 1)
-        real = pixels.astype(np.float32, order="C")
-        real *= xp.asarray(self.factor, np.float32).reshape(shape)
-        real += xp.asarray(self.offset, np.float32).reshape(shape)
-        return quantize(xp, self.slot, real) if dtype.kind in "iu" else real.astype(dtype, copy=False)
 
 
 def _find_input(layout: Layout) -> tuple[Slot, bool]:
