@@ -15,6 +15,8 @@ from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, round_up
 _ITEMS_PER_CORE = 4
 # With this many rows, a thread multiplies by its weights for longer than they take to arrive.
 _LEAST_OWN_ROWS = 48
+# A core does about this many multiplications in the time that it takes to fetch a number.
+_PRODUCTS_PER_FETCH = 32
 
 
 class Blocking(NamedTuple):
@@ -44,6 +46,19 @@ def _largest_share(length: int, shares: int, unit: int) -> int:
     return math.ceil(math.ceil(length / unit) / shares) * unit
 
 
+def _column_teams(tiles: int, panels: int, panel: int, taps: int, cores: int) -> int:
+    """How many teams of threads should share out the columns. A team's threads share out the rows.
+
+    One core fetches from the others or from memory far more slowly than all of them can together.
+    """
+
+    def cost(teams: int) -> float:
+        height, width = math.ceil(tiles / (cores // teams)) * TILE_ROWS, math.ceil(panels / teams) * panel
+        return height * width + _PRODUCTS_PER_FETCH * (width + height / taps)
+
+    return min(range(1, min(cores, panels) + 1), key=cost)
+
+
 @lru_cache(maxsize=256)
 def choose_blocking(
     rows: int,
@@ -54,11 +69,12 @@ def choose_blocking(
     cores: int,
     panel: int = PANEL,
     prepares_rows: bool = False,
+    taps: int = 1,
 ) -> Blocking:
     """Rows go in blocks of at most `most_rows`, and more cuts are made only to give the cores equal work.
 
     A thread that keeps to its own rows finds them in its cache from layer to layer, but reads all of the
-    weights. So columns are shared out only where rows are few.
+    weights. So columns are shared out only where each thread's rows would be few.
     """
     tiles, panels = math.ceil(rows / TILE_ROWS), math.ceil(columns / panel)
     row_blocks = math.ceil(tiles / max(1, most_rows // TILE_ROWS))
@@ -67,10 +83,13 @@ def choose_blocking(
     wanted = math.ceil(min(cores * (1 if prepares_rows else _ITEMS_PER_CORE), worth) / groups)
     if wanted <= 1 or cores == 1:
         return Blocking(row_blocks, TILE_ROWS, 1, panel, True)
-    if columns > rows and panels >= cores and rows < _LEAST_OWN_ROWS * cores:
+    teams = _column_teams(tiles, panels, panel, taps, cores) if rows < _LEAST_OWN_ROWS * cores else 1
+    if teams == cores:
         column_blocks = min(panels, wanted) if prepares_rows else panels
-        if column_blocks % cores:
+        if column_blocks % cores and cores <= _ITEMS_PER_CORE:
             row_blocks = max(row_blocks, min(tiles, math.ceil(wanted / column_blocks)))
         return Blocking(row_blocks, TILE_ROWS, column_blocks, panel, False)
+    if teams > 1:  # One item for each thread, which then fetches its weights at an even pace.
+        return Blocking(min(tiles, round_up(row_blocks, cores // teams)), TILE_ROWS, teams, panel, False)
     row_blocks = min(tiles, round_up(row_blocks, cores))
     return Blocking(row_blocks, TILE_ROWS, min(panels, math.ceil(wanted / row_blocks)), panel, True)

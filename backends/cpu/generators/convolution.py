@@ -36,7 +36,7 @@ def convolution(site: Site) -> None:
     weights = site.operand(1).type.value
     if depth == 1 and filters == channels > 1 and kernel[-1] <= depthwise.MOST_TAPS:
         depthwise.convolve(site, window, weights)
-    elif depth == channels and winograd.pays(window, batch, depth, filters, weights is not None):
+    elif depth == channels and winograd.pays(window, batch, depth, filters, weights is not None, site.cores):
         winograd.convolve(site, window, weights)
     elif (
         depth == channels < _FEW_CHANNELS

@@ -29,7 +29,7 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_stride,
 )
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
-from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, PANEL, SIGNED_DOT, round_up
+from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, LANES, PANEL, SIGNED_DOT, round_up
 from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
 from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
@@ -44,7 +44,7 @@ _BLOCK_SUMS = 4608
 # Rows that do not fill their vectors are scaled as one run, if their channels line up again within this.
 _LONGEST_PERIOD = 1024
 # A product of bytes takes about as long as this much floating-point arithmetic, and scaling a sum this much.
-_FLOPS_PER_PRODUCT, _FLOPS_PER_SUM = 0.5, 16
+_FLOPS_PER_PRODUCT, _FLOPS_PER_SUM = 0.5 if HAS_VNNI or SIGNED_DOT else 1.5, 16
 
 
 class _Left(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.host import round_up
+from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
 from dataflow_rt.backends.cpu.native.loader import Kernel
 from dataflow_rt.ir.graph import Operation
@@ -19,7 +19,7 @@ from dataflow_rt.scheduler.tensors import Tensor, merge_axes
 FLOAT32 = np.dtype(np.float32)
 
 # One core's rough rates. They only decide what is worth sharing among threads.
-FLOPS_PER_SECOND = 1.5e11
+FLOPS_PER_SECOND = 1e10 * LANES
 BYTES_PER_SECOND = 4e10
 # Sharing less than this costs more than it saves.
 LEAST_SPLIT_SECONDS = 4e-6

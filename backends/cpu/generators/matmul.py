@@ -57,7 +57,15 @@ def launch_product(
     if taps > 1 and taps * depth * columns < 1 << 16:  # With few weights, the table is what must stay near.
         most_rows = max(48, 512 // taps)
     blocking = choose_blocking(
-        rows, taps * depth, columns, len(groups), most_rows, site.cores, weights.panel, weights.is_paired
+        rows,
+        taps * depth,
+        columns,
+        len(groups),
+        most_rows,
+        site.cores,
+        weights.panel,
+        weights.is_paired,
+        taps,
     )
     work_floats = weights.work_floats(blocking.most_rows(rows))
     launch(

@@ -39,14 +39,18 @@ def tile_windows(window: Window) -> tuple[Window, Window]:
     return inputs, Window((4, 4), (4, 4), (1, 1), (0, 0), (0, 0), counts)
 
 
-def pays(window: Window, batch: int, depth: int, filters: int, is_constant: bool = True) -> bool:
+def pays(
+    window: Window, batch: int, depth: int, filters: int, is_constant: bool = True, cores: int = 1
+) -> bool:
     if window.kernel != (3, 3) or set(window.strides + window.dilations) != {1}:
         return False
     tiles, pixels = batch * math.prod(_tile_counts(window)), batch * math.prod(window.output)
     weights, channels = depth * round_up(filters, LANES), round_up(depth, LANES) + round_up(filters, LANES)
-    cost = 36 * (max(tiles, _MEMORY_BOUND_ROWS) * weights + tiles * channels * _TRANSFORM_CHANNELS)
+    # Threads that outnumber the panels share out the rows, and each still waits for a whole panel.
+    least_rows = _MEMORY_BOUND_ROWS * max(1, cores // max(2, math.ceil(filters / PANEL)))
+    cost = 36 * (max(tiles, least_rows) * weights + tiles * channels * _TRANSFORM_CHANNELS)
     cost += 0 if is_constant else 36 * _FILTER_TRANSFORM_ROWS * weights
-    return cost < 0.9 * 9 * max(pixels, _MEMORY_BOUND_ROWS) * weights
+    return cost < 0.9 * 9 * max(pixels, least_rows) * weights
 
 
 def _transform_filters(weights: np.ndarray) -> np.ndarray:

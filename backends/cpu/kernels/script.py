@@ -14,21 +14,27 @@ from dataflow_rt.backends.cpu.native.layout import (
     ITEMS,
     KERNEL,
     LINE,
+    MAIL,
     MOST_ARGUMENTS,
     SCRATCH_STRIDE,
+    Helper,
 )
 from dataflow_rt.backends.cpu.native.pointers import (
     as_bytes,
+    as_ints,
     atomic_add,
     atomic_load,
     call_kernel,
     compare_and_swap,
+    is_given,
     pause,
     stack_ints,
     yield_core,
 )
 
 _SPINS_BEFORE_YIELDING = 2000
+# About a quarter of a millisecond, which spans the Python between two scripts.
+_LINGERING_YIELDS = 500
 # Each claim is a share of what is left in the lane, so that claims are few and the last ones small.
 _CLAIM_DIVISOR = 3
 
@@ -86,3 +92,33 @@ def run(record: Ints, launches: int, state: Ints, busy: Ints, cores: int, lanes:
             if spins > _SPINS_BEFORE_YIELDING:
                 yield_core()
     atomic_add(busy, -1)
+
+
+@inline
+def _linger(mailbox: Ints) -> None:
+    """Run each script that comes to a helper's mailbox soon after the last, which saves waking it."""
+    mail = mailbox + MAIL
+    while True:
+        atomic_add(mailbox, Helper.LINGERING.value - atomic_load(mailbox))
+        for _ in range(_LINGERING_YIELDS):
+            if atomic_load(mailbox) == Helper.CALLED.value:
+                break
+            yield_core()
+        if compare_and_swap(mailbox, Helper.LINGERING.value, Helper.AWAY.value):
+            return
+        run(as_ints(mail[0]), mail[1], as_ints(mail[2]), as_ints(mail[3]), mail[4], mail[5], mail[6])
+
+
+@routine
+def run_and_linger(
+    record: Ints, launches: int, state: Ints, busy: Ints, cores: int, lanes: int, lane: int, mailbox: Ints
+) -> None:
+    run(record, launches, state, busy, cores, lanes, lane)
+    if is_given(mailbox):
+        _linger(mailbox)
+
+
+@routine
+def call_helper(mailbox: Ints) -> None:
+    """If the helper has just gone away, it stays so."""
+    compare_and_swap(mailbox, Helper.LINGERING.value, Helper.CALLED.value)

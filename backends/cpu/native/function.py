@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataflow_rt.backends.cpu.native.helpers import script_routine
 from dataflow_rt.backends.cpu.native.layout import MOST_ARGUMENTS
 from dataflow_rt.backends.cpu.native.loader import Kernel
-from dataflow_rt.backends.cpu.native.team import Team, script_runner
+from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.scheduler.function import Step
 from dataflow_rt.scheduler.lifetimes import find_lifetimes
@@ -54,7 +55,7 @@ class NativeFunction:
         self._lanes = min(cores, 1 + int(shared_seconds / _LEAST_SHARED_SECONDS))
 
     def prepare(self) -> None:
-        script_runner()
+        script_routine("run")
         fields = list(chain.from_iterable(map(self._record, self.launches)))
         self._script = (ctypes.c_int64 * len(fields)).from_buffer(np.array(fields, np.int64).data)
 

@@ -15,6 +15,18 @@ MOST_ARGUMENTS = 40
 # addresses of its bases follow.
 LINE = 16
 
+# A helper's mailbox has its state, and then the arguments of `script.run`.
+MAIL = 1
+
+
+class Helper(IntEnum):
+    """Only a caller moves a helper from LINGERING to CALLED. The other moves are the helper's own."""
+
+    AWAY = 0
+    LINGERING = 1
+    CALLED = 2
+
+
 # A window table gives a sliding window's offsets, by lines (all spatial axes but the last) and columns.
 LINES, LINE_TAPS, COLUMNS, COLUMN_TAPS, IMAGE_STRIDE, WINDOW_HEADER = range(6)
 PADDING = -(1 << 61)

@@ -114,7 +114,7 @@ def atomic_add(_: Any, pointer: Any, amount: Any) -> Any:
 @intrinsic
 def compare_and_swap(_: Any, pointer: Any, old: Any, new: Any) -> Any:
     def emit(builder: Any, *arguments: Any) -> Any:
-        return builder.extract_value(builder.cmpxchg(*arguments, "monotonic"), 1)
+        return builder.extract_value(builder.cmpxchg(*arguments, "seq_cst"), 1)
 
     return emitting(types.boolean(pointer, types.int64, types.int64), emit)
 
