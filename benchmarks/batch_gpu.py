@@ -6,6 +6,7 @@ writes Parquet, in float16. Each runs twice in this process: the first run inclu
 """
 
 import argparse
+import gc
 import os
 import sys
 import tempfile
@@ -161,6 +162,7 @@ def _compare(name: str, folder: Path, options: argparse.Namespace) -> dict[str, 
         _write_photos(folder / "photos", options.photos)
         model, peer, count = MODELS["resnet50"], _torch_photos, options.photos
         source, column, settings = "photos", "logits", {}
+    gc.collect()  # The loader's forked workers must inherit no garbage that holds GPU memory.
     module = networks.build(model, random_weights=True).module
     module.to(options.device, torch.float16 if on_gpu else torch.float32, memory_format=torch.channels_last)
     theirs = _twice(partial(peer, module, folder, options.device, folder / "peer.parquet"))

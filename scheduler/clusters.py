@@ -86,7 +86,7 @@ def _worker_options(threads: int, all_threads: int) -> dict[str, object]:
 @contextmanager
 def _keeping_environment() -> Iterator[None]:
     """Nannies set their workers' variables, such as OMP_NUM_THREADS=1, in our own environment."""
-    names = dask.config.get("distributed.nanny.pre-spawn-environ")
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", "__DASK_PARENT_PID"]
     before = {name: os.environ.get(name) for name in names}
     try:
         yield

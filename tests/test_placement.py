@@ -204,5 +204,5 @@ def test_narrow_storage_keeps_the_interface_and_leaves_large_weights_wide():
 def test_without_cupy_or_a_gpu_nothing_runs_on_the_cpu_instead(backends, monkeypatch):
     if has_gpu():
         monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(dfrt.Error, match=r"backend 'cuda' (needs|finds no GPU).*use backend='cpu'"):
+    with pytest.raises(dfrt.Error, match=r"backend 'cuda' (needs.*pip install|finds no GPU.*backend='cpu')"):
         dfrt.compile(GRAPH, backends)

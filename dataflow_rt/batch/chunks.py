@@ -37,11 +37,13 @@ class Chunk:
 
 
 class Chunker:
-    def __init__(self, source: Source, columns: Sequence[str], gaps: Sequence[range]) -> None:
+    def __init__(
+        self, source: Source, columns: Sequence[str], gaps: Sequence[range], first_rows: int
+    ) -> None:
         self.remaining = sum(map(len, gaps))
         self._pieces = _within(source, columns, gaps)
         self._ahead: Chunk | None = None
-        self._rows = FIRST_ROWS
+        self._rows = first_rows
         self._least_rows = FIRST_ROWS
         self._measured = [0.0, 0.0, 0.0]
 

@@ -7,9 +7,7 @@ bytes go up and embeddings come down.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
-from contextlib import nullcontext
-from threading import Semaphore
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -27,7 +25,7 @@ EMBEDDING = "embedding"
 # Under this name a mask may come with the inputs of a model that takes none, for pooling.
 SPARE_MASK = ""
 # Enough to overlap copies with compute. Each more would hold an arena and captured graphs of its own.
-_CALLS_ON_A_DEVICE = 2
+_CALLS_ON_A_DEVICE = 3
 # How far two sound ways to compute a result may differ, relative to its size.
 _ROUNDING = {"float32": 1e-4, "tf32": 3e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -46,27 +44,18 @@ class Forward:
         has_halves = any("float16" in str(x.type.dtype) for x in model.engine.graph.constants())
         self.rounding = max(_ROUNDING[model.options.precision], _ROUNDING["float16"] * has_halves)
         backends = list(model.engine.program.backends.values())
-        self.on_device = model.engine.crossing is not None
-        self._turn = Semaphore(_CALLS_ON_A_DEVICE) if self.on_device else nullcontext()
+        self._device = crossing.device if (crossing := model.engine.crossing) else None
+        self.on_device = self._device is not None
+        self._feeders = ThreadPoolExecutor(_CALLS_ON_A_DEVICE, "dataflow-rt-feed")
         has_strings = any(x.dtype == np.dtype(object) for x in (*layout.inputs.values(), *self.slots))
         stays = len(model.options.backends) == 1 and not has_strings
         self._xp: Any = backends[0].xp if stays else np
         self._memory: Memory = backends[0].memory if stays else HOST
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        count = len(next(iter(arrays.values())))
-        with self._turn:
-            if self._stopped:
-                raise CancelledError
-            results = self._model.run(
-                {x.name: self._input(x, arrays[x.name]) for x in self.layout.inputs.values()}
-            )
-            outputs = {
-                slot.name: self._by_row(self._xp, slot, results[slot.name], count) for slot in self.slots
-            }
-            mask = arrays.get(self.layout.mask.name if self.layout.mask else SPARE_MASK)
-            outputs = self._reduce(self._xp, outputs, None if mask is None else self._memory.adopt(mask))
-            return {name: self._memory.access(array) for name, array in outputs.items()}
+        if self._device is None:
+            return self._normalized(self._run(arrays))
+        return self._normalized(self._feeders.submit(self._device.apart, self._run, arrays).result())
 
     def stop(self) -> None:
         """Calls that have not begun raise from now on."""
@@ -74,7 +63,8 @@ class Forward:
 
     def finish_on_host(self, results: Arrays) -> Arrays:
         """What a call on one row gives, if the model's outputs are these."""
-        return self._reduce(np, {x.name: self._by_row(np, x, results[x.name], 1) for x in self.slots}, None)
+        outputs = {x.name: self._by_row(np, x, results[x.name], 1) for x in self.slots}
+        return self._normalized(self._reduce(np, outputs, None))
 
     def example(self) -> Arrays:
         """A row with the outputs' types and ranks, as far as the model declares them."""
@@ -86,6 +76,16 @@ class Forward:
             for x in known
         }
         return self._reduce(np, outputs, None) if outputs else {}
+
+    def _run(self, arrays: Arrays) -> Arrays:
+        if self._stopped:
+            raise CancelledError
+        count = len(next(iter(arrays.values())))
+        mask = arrays.get(self.layout.mask.name if self.layout.mask else SPARE_MASK)
+        inputs = {x.name: self._input(x, arrays[x.name]) for x in self.layout.inputs.values()}
+        results = self._model.run(inputs)
+        outputs = {slot.name: self._by_row(self._xp, slot, results[slot.name], count) for slot in self.slots}
+        return {name: self._memory.access(x) for name, x in self._reduce(self._xp, outputs, mask).items()}
 
     def _input(self, slot: Slot, array: Array) -> Array:
         if self._finish is not None:
@@ -112,15 +112,18 @@ class Forward:
         # A reshape may have folded another axis into the batch.
         return array if len(array) == count else array.reshape(count, len(array) // count, *array.shape[1:])
 
-    def _reduce(self, xp: Any, outputs: Arrays, mask: Array | None) -> Arrays:
+    def _reduce(self, xp: Any, outputs: Arrays, mask: np.ndarray | None) -> Arrays:
         recipe = self._recipe
         if recipe.real_values or recipe.pool or recipe.normalize or recipe.classifies:
             outputs = {x.name: _real(xp, x, outputs[x.name]) for x in self.slots if x.name in outputs}
         if recipe.pool:
             outputs = {EMBEDDING: _pool(xp, recipe.pool, self.slots[0], outputs[self.slots[0].name], mask)}
-        if recipe.normalize:
-            outputs = {name: _unit_length(xp, x) if x.dtype.kind == "f" else x for name, x in outputs.items()}
         return outputs
+
+    def _normalized(self, outputs: Arrays) -> Arrays:
+        if not self._recipe.normalize:
+            return outputs
+        return {name: _unit_length(x) if x.dtype.kind == "f" else x for name, x in outputs.items()}
 
 
 def quantize(xp: Any, slot: Slot, real: Array) -> Array:
@@ -148,7 +151,7 @@ def _scale_and_zero_point(xp: Any, slot: Slot, rank: int) -> Sequence[Array]:
     return [xp.asarray(x, np.float32).reshape(shape) for x in (quantization.scale, quantization.zero_point)]
 
 
-def _pool(xp: Any, kind: str, slot: Slot, tokens: Array, mask: Array | None) -> Array:
+def _pool(xp: Any, kind: str, slot: Slot, tokens: Array, mask: np.ndarray | None) -> Array:
     if tokens.ndim != 3:
         raise Error(
             f"--pool needs an output with a vector for each token, and {slot} is not one; "
@@ -158,14 +161,15 @@ def _pool(xp: Any, kind: str, slot: Slot, tokens: Array, mask: Array | None) -> 
         return xp.ascontiguousarray(tokens[:, 0])
     if mask is None or mask.shape != tokens.shape[:2]:
         return tokens.mean(axis=1)
-    weights = (mask != 0).astype(tokens.dtype)[:, :, None]
-    return (tokens * weights).sum(axis=1) / xp.maximum(weights.sum(axis=1), 1)
+    is_token = mask[:, :, None] != 0
+    weights = is_token / np.maximum(is_token.sum(axis=1, keepdims=True), 1)
+    return (tokens * xp.asarray(weights.astype(np.result_type(tokens.dtype, np.float32)))).sum(axis=1)
 
 
-def _unit_length(xp: Any, vectors: Array) -> Array:
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
     if vectors.ndim < 2:
         return vectors
-    return vectors / xp.maximum(xp.sqrt((vectors * vectors).sum(axis=-1, keepdims=True)), 1e-12)
+    return vectors / np.maximum(np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True)), 1e-12)
 
 
 def _chosen_outputs(layout: Layout, recipe: Recipe) -> list[Slot]:

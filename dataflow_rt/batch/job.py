@@ -118,7 +118,7 @@ def _run(
     shown: bool,
 ) -> list[tuple[int, str]]:
     """The first few errors."""
-    from dataflow_rt.batch.chunks import Chunker
+    from dataflow_rt.batch.chunks import FIRST_ROWS, Chunker
     from dataflow_rt.batch.commits import Committer
     from dataflow_rt.batch.driver import Driver
     from dataflow_rt.batch.lanes import thread_lanes
@@ -130,7 +130,9 @@ def _run(
         from dataflow_rt.batch.cluster import cluster_lanes
 
         opening = cluster_lanes(client, model, plan)
-    chunker = Chunker(source, plan.columns, gaps)
+    # A device takes as long over a few texts as over a thousand.
+    window = model.engine.crossing and plan.encoder.window()
+    chunker = Chunker(source, plan.columns, gaps, window // 4 if window else FIRST_ROWS)
     done, bad = source.rows - chunker.remaining, sum(part.bad for part in output.parts.values())
     committer = Committer(output, gaps, on_trial=done == bad and not keep_going)
     with opening as lanes, showing_progress(source.rows, done, bad, shown) as progress:

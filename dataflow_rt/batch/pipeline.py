@@ -22,6 +22,10 @@ from dataflow_rt.batch.results import Columns, Results, choose_results
 from dataflow_rt.batch.schemas import ERROR, TRUNCATED, concatenate
 from dataflow_rt.errors import Error
 from dataflow_rt.runtime.model import CompiledModel
+from dataflow_rt.servants import Servants
+
+# With this many threads decoding images, the interpreter lock is never free.
+_LANES_THAT_FILL_A_PROCESS = 5
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class Pipeline:
         self._plan = plan
         self._forward = Forward(model, plan.recipe, plan.encoder.finish)
         self._batcher = Batcher(self._forward, plan.recipe.batch_size, plan.encoder.fill)
+        self._wants_servants = self._forward.on_device and model.engine.threads >= _LANES_THAT_FILL_A_PROCESS
+        self._servants: Servants | None = None
 
     def process(self, rows: pa.RecordBatch) -> Outcome:
         began = time.perf_counter()
@@ -97,6 +103,12 @@ class Pipeline:
     def stop(self) -> None:
         """Make the lanes give up their chunks, after the calls that they are in."""
         self._forward.stop()
+        if self._servants:
+            self._servants.close()
+
+    def _encode(self, rows: pa.RecordBatch) -> Encoded:
+        encoder = self._plan.encoder
+        return encoder.encode_apart(rows, self._servants) if self._servants else encoder.encode(rows)
 
     def _encoded_windows(self, rows: pa.RecordBatch) -> Iterator[tuple[int, Encoded]]:
         encoder = self._plan.encoder
@@ -105,15 +117,17 @@ class Pipeline:
         starts = range(0, len(rows), size)
         if len(starts) < 2 or not self._forward.on_device:
             # On the CPU, one lane decodes while the others compute.
-            yield from ((start, encoder.encode(rows.slice(start, size))) for start in starts)
+            yield from ((start, self._encode(rows.slice(start, size))) for start in starts)
             return
+        if self._wants_servants:  # Not before now, so that a small job starts no processes.
+            self._servants = self._servants or Servants()
         # A lane that waits for a GPU leaves its core free to decode the next window.
         with ThreadPoolExecutor(1, "dataflow-rt-decode") as pool:
-            ahead = pool.submit(encoder.encode, rows.slice(0, size))
+            ahead = pool.submit(self._encode, rows.slice(0, size))
             for start in starts:
                 encoded = ahead.result()
                 if start + size < len(rows):
-                    ahead = pool.submit(encoder.encode, rows.slice(start + size, size))
+                    ahead = pool.submit(self._encode, rows.slice(start + size, size))
                 yield start, encoded
 
 

@@ -123,6 +123,8 @@ def as_lists(value: Any) -> Any:
 
 
 def _gives_probabilities(graph: Graph, slot: Slot) -> bool:
+    if "probabilit" in slot.name.lower():  # As exporters call a forest's votes, which end in no softmax.
+        return True
     quantization = slot.operand.quantization
     if quantization is not None and slot.dtype is not None and slot.dtype.kind in "iu":
         limits = np.iinfo(slot.dtype)

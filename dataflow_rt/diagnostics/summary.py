@@ -9,7 +9,7 @@ from dataflow_rt.diagnostics.text import table
 from dataflow_rt.ir.graph import Graph, Operation
 from dataflow_rt.lowering.binding import Binding
 from dataflow_rt.lowering.costs import count_flops
-from dataflow_rt.lowering.reference import ReferenceFunction
+from dataflow_rt.lowering.reference import DynamicFunction, ReferenceFunction
 from dataflow_rt.ops.registry import find_operator
 from dataflow_rt.runtime.footprint import peak_bytes
 from dataflow_rt.runtime.interface import TensorInfo
@@ -62,13 +62,16 @@ def describe_fusions(compiled: Graph) -> str:
 def describe_placement(binding: Binding) -> str:
     """Copies are those between layouts, and into a Concat whose inputs were not written in place."""
     steps = [(task.backend, step) for task in binding.tasks for step in task.plan.steps]
-    shared = {(step.node, step.operator) for _, step in steps if isinstance(step.function, ReferenceFunction)}
+    functions = {(step.node, step.operator): step.function for _, step in steps}
     copies = Counter(backend for backend, step in steps if step.operator == "Permute")
     counts: Counter[tuple[str, str, str]] = Counter()
     flops: Counter[tuple[str, str, str]] = Counter()
     for operation in binding.graph.operations:
         backend, how = operation.backend or binding.tasks[0].backend, "kernel"
-        if (operation.name, operation.type) in shared:
+        function = functions.get((operation.name, operation.type))
+        if isinstance(function, DynamicFunction):
+            how = "bound when run"
+        elif isinstance(function, ReferenceFunction):
             how = "shared implementation"
         elif find_operator(operation.type).view or operation.type == "Concat":
             how = "sub-tensor"

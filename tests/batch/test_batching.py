@@ -220,6 +220,12 @@ def test_scores_are_probabilities_whatever_the_model_ends_in(tmp_path, out, endi
     np.testing.assert_allclose(scores, [0.7310586, 0.5 if ending == "Sigmoid" else 0.2689414], rtol=1e-5)
 
 
+def test_an_output_that_is_named_for_probabilities_takes_no_softmax(tmp_path, out):
+    model = build(lambda b, x: {"output_probability": b.op("Abs", x)}, x=("float32", ("n", 2)))
+    source = save_table(tmp_path / "a.parquet", x=[[0.25, 0.75]])
+    assert run(model, source, out, top_k=2)["scores"] == [[0.75, 0.25]]
+
+
 def test_a_quantised_output_from_0_to_1_holds_probabilities(tmp_path, out):
     source = save_table(tmp_path / "a.parquet", x=[[64, 192, 0]])
     columns = run(quantized_identity((1, 3), "uint8", 1 / 256, 0), source, out, top_k=2)

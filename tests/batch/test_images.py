@@ -1,11 +1,14 @@
 import io
 import json
+import os
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import dataflow_rt as dfrt
+from dataflow_rt.batch.forward import Forward
+from dataflow_rt.servants import Servant
 from tests.batch.jobs import build, run, save_table
 from tests.batch.test_batching import quantized_identity
 
@@ -172,3 +175,26 @@ def test_labels_that_cannot_be_read_name_the_cause(tmp_path, photos, out, name, 
     (tmp_path / name).write_text(text)
     with pytest.raises(dfrt.Error, match=message):
         run(colours_model(), photos, out, labels=tmp_path / name)
+
+
+@pytest.mark.parametrize("survives", [True, False])
+def test_many_lanes_that_feed_a_device_decode_in_other_processes(photos, out, monkeypatch, survives):
+    monkeypatch.setattr(Forward, "on_device", property(lambda _: True, lambda *_: None), raising=False)
+    servants, call = set(), Servant.call
+
+    def recording(servant, function, *arguments):
+        if function.__name__ != "pixels":
+            return call(servant, function, *arguments)
+        servants.add(servant._process)
+        return call(servant, function, *arguments) if survives else call(servant, os._exit, 1)
+
+    monkeypatch.setattr(Servant, "call", recording)
+    for index in range(24):
+        Image.new("RGB", (9, 7), (index, 0, 0)).save(photos / f"{index}.png")
+    (photos / "5.png").write_bytes(b"damaged")
+    model = colours_model()
+    model.engine.threads = 5
+    columns = run(model, photos, out, batch_size=8, **UNSCALED)
+    assert [row for row, error in enumerate(columns["error"]) if error] == [5]
+    assert [round(y[0]) for y in columns["y"] if y] == [index for index in range(24) if index != 5]
+    assert servants and all(process.poll() is not None for process in servants)

@@ -4,85 +4,63 @@ from __future__ import annotations
 
 import logging
 import os
-import pickle
-import signal
-import subprocess
-import sys
 import traceback
-from subprocess import PIPE
 from threading import RLock, Timer
 from typing import Any
 
 from dataflow_rt.errors import Error
 from dataflow_rt.scheduler.forking import ForkAware
+from dataflow_rt.servants import Servant
 
 # Kernels are asked for one by one, so the process waits this long for the next.
 _IDLE_SECONDS = 1.0
-_COMMAND = f"from {__name__} import _COMPILER; _COMPILER.serve()"
 
 
 class _Compiler(ForkAware):
-    _is_the_process = False
+    is_the_process = False
 
     def renew(self) -> None:
         self._lock = RLock()
-        self._process: Any = None
+        self._servant: Servant | None = None
         self._requests = 0
 
     def compile(self, name: str) -> tuple[Any, ...]:
-        if self._is_the_process:
-            from dataflow_rt.backends.cpu.native.compiler import compile_kernel
-
-            return tuple(compile_kernel(name))
+        if self.is_the_process:  # A kernel asks for the routines that it calls.
+            return _compile_here(name)
         with self._lock:
             self._requests += 1
             try:
-                reply = self._ask(name)
-            except BaseException:  # Its late reply would be taken for the next one.
+                self._servant = self._servant or _start()
+                compiled = self._servant.call(_compile_here, name)
+            except BaseException:
                 self._stop(self._requests)
                 raise
             timer = Timer(_IDLE_SECONDS, self._stop, [self._requests])
             timer.daemon = True
             timer.start()
-        if isinstance(reply, str):
-            raise Error(f"cannot compile the kernel {name}:\n{reply}")
-        return reply
-
-    def serve(self) -> None:
-        """Answer each name on standard input with its code, or with the text of an error."""
-        self._is_the_process = True
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        logging.disable()
-        replies, sys.stdout = sys.stdout.buffer, sys.stderr
-        for line in sys.stdin:
-            try:
-                reply: Any = self.compile(line.strip())
-            except Exception:
-                reply = traceback.format_exc()
-            pickle.dump(reply, replies)
-            replies.flush()
-
-    def _ask(self, name: str) -> Any:
-        if self._process is None:
-            # -P and this path make it import the very package that is running here.
-            environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-            environment["NUMBA_OPT"] = "0"  # Whole kernels are optimised once, not every helper in turn.
-            environment.pop("NUMBA_DISABLE_JIT", None)
-            command = [sys.executable, "-P", "-c", _COMMAND]
-            self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment)
-        try:
-            self._process.stdin.write(f"{name}\n".encode())
-            self._process.stdin.flush()
-            return pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError) as cause:
-            raise Error(f"the process that compiles kernels ended while at work on {name}") from cause
+        return compiled
 
     def _stop(self, after_request: int) -> None:
         with self._lock:
-            if after_request == self._requests and self._process is not None:
-                with self._process as process:
-                    self._process = None
-                    process.kill()
+            if after_request == self._requests and self._servant is not None:
+                servant, self._servant = self._servant, None
+                servant.close()
+
+
+def _start() -> Servant:
+    # Whole kernels are optimised once, not every helper in turn.
+    return Servant({**os.environ, "NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0"})
+
+
+def _compile_here(name: str) -> tuple[Any, ...]:
+    from dataflow_rt.backends.cpu.native.compiler import compile_kernel
+
+    _COMPILER.is_the_process = True
+    logging.disable()
+    try:
+        return tuple(compile_kernel(name))
+    except Exception:  # Numba's errors do not all pickle, and would be imported with Numba.
+        raise Error(f"cannot compile the kernel {name}:\n{traceback.format_exc()}") from None
 
 
 _COMPILER = _Compiler()

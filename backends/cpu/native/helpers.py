@@ -58,7 +58,7 @@ class _Helpers(ForkAware):
         with self._lock:
             for mailbox in self._mailboxes:
                 if lane < lanes and (fields := mailbox.fields)[0] == Helper.LINGERING:
-                    mailbox.alive, fields[MAIL : MAIL + len(call) + 1] = alive, (*call, lane)
+                    mailbox.alive, fields[MAIL : MAIL + len(call) + 1] = alive, [*call, lane]
                     self._call_helper(mailbox.address)
                     lane += fields[0] == Helper.CALLED
         if lane < lanes and current_core and (helper := self._asleep_on_core.pop(current_core(), None)):

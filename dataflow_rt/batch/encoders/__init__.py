@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataflow_rt.batch.encoders.base import Encoder
-from dataflow_rt.batch.header import Header
-from dataflow_rt.batch.layout import Layout
-from dataflow_rt.batch.recipe import Recipe
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dataflow_rt.batch.encoders.base import Encoder
+    from dataflow_rt.batch.header import Header
+    from dataflow_rt.batch.layout import Layout
+    from dataflow_rt.batch.recipe import Recipe
 
 
 def choose_encoder(recipe: Recipe, layout: Layout, header: Header, folder: str = "") -> Encoder:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dataflow_rt.batch.forward import Finisher
 from dataflow_rt.batch.groups import Encoded
+from dataflow_rt.servants import Servants
 
 
 class Encoder(ABC):
@@ -26,6 +27,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, rows: pa.RecordBatch) -> Encoded:
         """A row that cannot be encoded gets an error, and never stops the others."""
+
+    def encode_apart(self, rows: pa.RecordBatch, servants: Servants) -> Encoded:
+        """`encode`, with any work that would hold the interpreter lock done in other processes."""
+        return self.encode(rows)
 
     def window(self) -> int | None:
         """How many rows to encode at a time, where a whole chunk of them would be too large."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,17 @@ import pyarrow as pa
 
 from dataflow_rt.batch.arrow import plain
 from dataflow_rt.batch.encoders.base import Encoder
+from dataflow_rt.batch.encoders.fitting import Fitting, blaming_the_path, contents
 from dataflow_rt.batch.encoders.scaling import Scaling
-from dataflow_rt.batch.groups import Encoded, Group, reason
+from dataflow_rt.batch.groups import Encoded, Group
 from dataflow_rt.batch.layout import Layout, Slot
 from dataflow_rt.batch.recipe import Recipe
 from dataflow_rt.errors import Error, InputError
 from dataflow_rt.extras import require
+from dataflow_rt.servants import ServantDied, Servants
 
 DEFAULT_SIDE = 224
 DEFAULT_CROP_FRACTION = 0.875
-# A JPEG is decoded at a fraction of its size, as long as this many pixels remain for each that is kept.
-_SPARE_RESOLUTION = 2
-_BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, ValueError)
 
 
 class ImageEncoder(Encoder):
@@ -36,31 +36,41 @@ class ImageEncoder(Encoder):
         self._slot, channels_last = _find_input(layout)
         assert self._slot.sizes is not None
         *sides, channels = self._slot.sizes if channels_last else (*self._slot.sizes[1:], self._slot.sizes[0])
-        self._shape = (*_image_size(recipe, self._slot, sides), channels or 3)
-        self._crop_fraction = (
-            None if recipe.fit == "stretch" else recipe.crop_fraction or DEFAULT_CROP_FRACTION
+        self._fitting = Fitting(
+            (*_image_size(recipe, self._slot, sides), channels or 3),
+            None if recipe.fit == "stretch" else recipe.crop_fraction or DEFAULT_CROP_FRACTION,
+            (recipe.interpolation or "bilinear").upper(),
         )
-        self._interpolation = (recipe.interpolation or "bilinear").upper()
-        self.finish = Scaling.of(recipe, self._slot, self._shape[2], channels_last)
+        self.finish = Scaling.of(recipe, self._slot, channels or 3, channels_last)
 
     def row_bytes(self) -> int:
-        return math.prod(self._shape)
+        return math.prod(self._fitting.shape)
 
     def encode(self, rows: pa.RecordBatch) -> Encoded:
-        encoded = Encoded()
-        good: list[int] = []
-        pixels = np.empty((len(rows), *self._shape), np.uint8)
-        for row, cell in enumerate(_cells(rows)):
+        return self._encode(rows, self._fitting.pixels)
+
+    def encode_apart(self, rows: pa.RecordBatch, servants: Servants) -> Encoded:
+        # If an image crashes the decoder, it must do so here too, where the job can isolate its row.
+        with suppress(ServantDied):
+            return self._encode(rows, partial(servants.call, self._fitting.pixels))
+        return self.encode(rows)
+
+    def _encode(self, rows: pa.RecordBatch, fit: Callable[..., tuple[np.ndarray, dict[int, str]]]) -> Encoded:
+        encoded, cells = Encoded(), _cells(rows)
+        sources, unread = {}, {}
+        for row, cell in enumerate(cells):
             if cell is None:
                 encoded.add_null(row, self.columns[0])
                 continue
             try:
-                pixels[len(good)] = self._decode(self._read(cell) if isinstance(cell, str) else cell)
-                good.append(row)
+                sources[row] = self._source(cell) if isinstance(cell, str) else cell
             except InputError as cause:
-                encoded.errors[row] = f"{cell[-200:]}: {cause}" if isinstance(cell, str) else str(cause)
-        if good:
-            encoded.groups.append(Group(np.array(good), {self._slot.name: pixels[: len(good)]}))
+                unread[row] = str(cause)
+        pixels, undecoded = fit(sources)
+        for row, error in (unread | undecoded).items():
+            encoded.errors[row] = f"{cells[row][-200:]}: {error}" if isinstance(cells[row], str) else error
+        if good := [row for row in sources if row not in undecoded]:
+            encoded.groups.append(Group(np.array(good), {self._slot.name: pixels}))
         return encoded
 
     def local_files(self, rows: pa.RecordBatch) -> Iterator[str]:
@@ -74,7 +84,7 @@ class ImageEncoder(Encoder):
         cells = []
         for cell in _cells(rows):
             with suppress(InputError):
-                cell = self._read(cell) if isinstance(cell, str) else cell
+                cell = contents(self._source(cell)) if isinstance(cell, str) else cell
             cells.append({"path" if isinstance(cell, str) else "bytes": cell})
         type_ = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
         return pa.RecordBatch.from_arrays([pa.array(cells, type_)], list(self.columns))
@@ -88,48 +98,15 @@ class ImageEncoder(Encoder):
             raise InputError("it is not on the source's file system; fetch it with --preprocess")
         return posixpath.join(self._folder, path.lstrip("/"))
 
-    def _read(self, path: str) -> bytes:
-        location = self._locate(path)
-        try:
-            if "://" not in location:
-                with open(location, "rb") as file:
-                    return file.read()
-            import fsspec
+    def _source(self, path: str) -> Path | bytes:
+        """A local file, or the contents of another."""
+        if "://" not in (location := self._locate(path)):
+            return Path(location)
+        import fsspec
 
+        with blaming_the_path():
             system, inner = fsspec.url_to_fs(location)
             return system.cat_file(inner)
-        except (OSError, ValueError) as cause:
-            if not isinstance(cause, _BAD_PATH) and cause.errno not in (errno.ENAMETOOLONG, errno.ELOOP):
-                raise  # A disk or a network that fails is not the row's fault, and stops the job.
-            raise InputError(
-                f"cannot read it: {getattr(cause, 'strerror', None) or reason(cause)}"
-            ) from cause
-
-    def _decode(self, data: Any) -> np.ndarray:
-        from PIL import Image, UnidentifiedImageError
-
-        from dataflow_rt.batch.encoders.decoding import FORMATS, open_image
-
-        height, width, channels = self._shape
-        side = math.ceil(_SPARE_RESOLUTION * max(height, width) / (self._crop_fraction or 1))
-        try:
-            image = open_image(data, "L" if channels == 1 else "RGB", side)
-            image = image.resize(
-                (width, height), Image.Resampling[self._interpolation], self._box(*image.size)
-            )
-        except UnidentifiedImageError as cause:
-            raise InputError(f"it is not an image in any of the formats {', '.join(FORMATS)}") from cause
-        except Exception as cause:  # Damaged files raise all kinds.
-            raise InputError(f"cannot decode the image: {reason(cause)}") from cause
-        return np.frombuffer(image.tobytes(), np.uint8).reshape(self._shape)
-
-    def _box(self, width: int, height: int) -> tuple[float, float, float, float] | None:
-        """The middle of the image. Resizing only that gives the pixels of resizing all and then cropping."""
-        if self._crop_fraction is None:
-            return None
-        scale = self._crop_fraction * min(height / self._shape[0], width / self._shape[1])
-        left, top = max(0, width - scale * self._shape[1]) / 2, max(0, height - scale * self._shape[0]) / 2
-        return left, top, width - left, height - top
 
 
 def _cells(rows: pa.RecordBatch) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import pyarrow as pa
 
 from dataflow_rt.batch.arrow import is_text, numpy_values, plain
 from dataflow_rt.batch.encoders.base import Encoder
-from dataflow_rt.batch.encoders.tokens import Tokens, load_tokenizer
+from dataflow_rt.batch.encoders.tokens import Tokens, load_tokenizer, spans
 from dataflow_rt.batch.encoders.words import word_tokenizer
 from dataflow_rt.batch.forward import SPARE_MASK
-from dataflow_rt.batch.groups import Arrays, Encoded, Group, reason
+from dataflow_rt.batch.groups import Encoded, Group, reason
 from dataflow_rt.batch.header import Header
 from dataflow_rt.batch.layout import Layout
 from dataflow_rt.batch.recipe import Recipe
@@ -68,11 +69,9 @@ class TextEncoder(Encoder):
         encoded = Encoded()
         places, tokens = self._tokenize_words(rows, encoded) or self._tokenize_texts(rows, encoded)
         encoded.truncated += places[tokens.truncated].tolist()
-        for members, ids, types in tokens.by_length():
-            if ids.size:
-                encoded.groups.append(Group(places[members], self._arrays(ids, types)))
-            else:
-                encoded.errors.update(dict.fromkeys(places[members].tolist(), "the text has no tokens"))
+        encoded.errors.update(dict.fromkeys(places[tokens.lengths == 0].tolist(), "the text has no tokens"))
+        order = np.argsort(tokens.lengths, kind="stable")[np.count_nonzero(tokens.lengths == 0) :]
+        encoded.groups += self._groups(places[order], tokens.taken(order))
         return encoded
 
     def _tokenize_words(self, rows: pa.RecordBatch, encoded: Encoded) -> tuple[np.ndarray, Tokens] | None:
@@ -82,8 +81,10 @@ class TextEncoder(Encoder):
             return None
         try:
             tokens = self._words.encode(texts.cast(pa.large_string()).drop_null(), self._prefix)
-        except Exception:  # The row at fault is found among whole texts.
-            return None
+        except Exception as cause:
+            if type(cause) is not Exception:  # That is the library's kind.
+                raise
+            return None  # The row at fault is found among whole texts.
         is_null = numpy_values(texts.is_null())
         for row in np.flatnonzero(is_null).tolist():
             encoded.add_null(row, self.columns[0])
@@ -114,15 +115,25 @@ class TextEncoder(Encoder):
                 return {}
         return {row: x for row in texts for x in self._tokenize({row: texts[row]}, encoded).values()}
 
-    def _arrays(self, ids: np.ndarray, types: np.ndarray) -> Arrays:
-        count, length = ids.shape
-        values = {"ids": ids, "types": types, "mask": 1, "positions": np.arange(length)}
-        arrays = {}
-        for name, role in self._roles.items():
-            dtype = np.int64 if role == "ids" else self._dtypes.get(name)
-            arrays[name] = np.full((count, self._fixed_length or length), self.fill.get(name, 0), dtype)
-            arrays[name][:, :length] = values[role]
-        return arrays
+    def _groups(self, rows: np.ndarray, tokens: Tokens) -> Iterator[Group]:
+        """For texts in order of length. There are hundreds of groups, so they are views of shared arrays."""
+        mask = np.ones_like(tokens.ids)
+        if self._fixed_length:
+            tokens, mask = tokens.padded(self._fixed_length, *self.fill.values())
+        values = {"ids": tokens.ids, "types": tokens.types, "mask": mask}
+        if "positions" in self._roles.values():
+            values["positions"] = spans(0 * tokens.lengths, tokens.lengths) * mask
+        flat = {
+            name: values[role] if role == "ids" else values[role].astype(self._dtypes.get(name), copy=False)
+            for name, role in self._roles.items()
+        }
+        start = first = 0
+        for length, count in zip(*(x.tolist() for x in np.unique_counts(tokens.lengths)), strict=True):
+            arrays = {
+                name: x[start : start + count * length].reshape(count, length) for name, x in flat.items()
+            }
+            yield Group(rows[first : first + count], arrays)
+            start, first = start + count * length, first + count
 
 
 def _as_text(cell: Any, row: int, column: str, encoded: Encoded) -> str:

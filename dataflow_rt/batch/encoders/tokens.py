@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,16 +32,16 @@ class Tokens:
             np.array([len(x) == max_length and bool(x.overflowing) for x in encodings], np.bool_),
         )
 
-    def by_length(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each length, which texts have it, and their ids and types with a row for each."""
-        order = np.argsort(self.lengths, kind="stable")
-        lengths = self.lengths[order]
-        places = spans(starts_of(self.lengths)[order], lengths)
-        ids, types, end = self.ids[places], self.types[places], 0
-        for first, last in pairwise([*np.unique(lengths, return_index=True)[1].tolist(), len(order)]):
-            shape = last - first, int(lengths[first])
-            start, end = end, end + shape[0] * shape[1]
-            yield order[first:last], ids[start:end].reshape(shape), types[start:end].reshape(shape)
+    def taken(self, order: np.ndarray) -> Tokens:
+        places = spans(starts_of(self.lengths)[order], self.lengths[order])
+        return Tokens(self.ids[places], self.types[places], self.lengths[order], self.truncated[order])
+
+    def padded(self, length: int, pad: int) -> tuple[Tokens, np.ndarray]:
+        """Each text at one length, and a flag for each token that is its own."""
+        is_own = (np.arange(length) < self.lengths[:, None]).ravel()
+        ids, types = np.full(is_own.shape, pad), np.zeros(is_own.shape, np.int64)
+        ids[is_own], types[is_own] = self.ids, self.types
+        return Tokens(ids, types, np.full_like(self.lengths, length), self.truncated), is_own
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

@@ -7,13 +7,14 @@ them, and leaves the interpreter lock free, so that a few cores can feed a GPU.
 from __future__ import annotations
 
 import json
+import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dataflow_rt.batch.arrow import numpy_values, string_array
+from dataflow_rt.batch.arrow import nest, numpy_values, string_array
 from dataflow_rt.batch.encoders.tokens import Tokens, spans, starts_of
 
 _DROP_SPACES = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
@@ -32,9 +33,13 @@ class _Lexicon(NamedTuple):
 
 @dataclass
 class WordTokenizer:
-    """`template` is the encoding of a text of one token, which stands at `place` among the special ones."""
+    """`template` is the encoding of a text of one token, which stands at `place` among the special ones.
+
+    `separator` is a token of our own. It is random, so that no text holds it.
+    """
 
     tokenizer: Any
+    separator: str
     template: Tokens
     place: int
     max_length: int
@@ -62,20 +67,27 @@ class WordTokenizer:
         is_new = found.is_null()
         new = words.filter(is_new).dictionary_encode()
         entries[numpy_values(is_new)] = numpy_values(new.indices) + len(known.words)
-        # Given as the words of one text, they cost one Python object and not one each.
-        (encoding,) = self.tokenizer.encode_batch(
-            [new.dictionary.to_pylist()], is_pretokenized=True, add_special_tokens=False
-        )
-        counts = np.bincount(np.array(encoding.word_ids, np.intp), minlength=len(new.dictionary))
+        counts, ids = self._tokenize(new.dictionary)
         lexicon = _Lexicon(
             pa.concat_arrays([known.words, new.dictionary]),
             np.append(known.counts, counts),
-            np.append(known.ids, np.array(encoding.ids, np.int64)),
+            np.append(known.ids, ids),
         )
         # Lanes may overwrite each other's words here, which only costs tokenising them again.
         if self.known.words.nbytes < lexicon.words.nbytes <= _MOST_KNOWN_BYTES:
             self.known = lexicon
         return lexicon, entries
+
+    def _tokenize(self, words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """How many ids each word has, and those ids. As one text, the words cost one Python object."""
+        import pyarrow.compute as pc
+
+        between = string_array([f" {self.separator} "]).cast(words.type)
+        text = pc.binary_join(nest(words, (1, len(words))), between)[0].as_py()
+        (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        ids = np.array(encoding.ids, np.int64)
+        is_between = ids == self.tokenizer.token_to_id(self.separator)
+        return np.diff(np.flatnonzero(is_between), prepend=-1, append=len(ids)) - 1, ids[~is_between]
 
     def _framed(self, ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Tokens:
         """Each text cut to length, between the special tokens."""
@@ -110,7 +122,10 @@ def word_tokenizer(definition: str, max_length: int) -> WordTokenizer | None:
     probe = tokenizer.encode(added[0]) if added else None
     if probe is None or probe.special_tokens_mask.count(0) != 1:
         return None
+    tokenizer.add_special_tokens([separator := f"[{secrets.token_urlsafe(9)}]"])
     nothing = np.empty(0, np.int64)
     known = _Lexicon(string_array([]).cast(pa.large_string()), nothing, nothing)
     template = Tokens.of([probe], max_length)
-    return WordTokenizer(tokenizer, template, probe.special_tokens_mask.index(0), max_length, known)
+    return WordTokenizer(
+        tokenizer, separator, template, probe.special_tokens_mask.index(0), max_length, known
+    )
