@@ -7,7 +7,7 @@ bytes go up and embeddings come down.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,6 @@ from dataflow_rt.scheduler.memory import HOST, Memory
 EMBEDDING = "embedding"
 # Under this name a mask may come with the inputs of a model that takes none, for pooling.
 SPARE_MASK = ""
-# Enough to overlap copies with compute. Each more would hold an arena and captured graphs of its own.
-_CALLS_ON_A_DEVICE = 3
 # How far two sound ways to compute a result may differ, relative to its size.
 _ROUNDING = {"float32": 1e-4, "tf32": 3e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -44,18 +42,22 @@ class Forward:
         has_halves = any("float16" in str(x.type.dtype) for x in model.engine.graph.constants())
         self.rounding = max(_ROUNDING[model.options.precision], _ROUNDING["float16"] * has_halves)
         backends = list(model.engine.program.backends.values())
-        self._device = crossing.device if (crossing := model.engine.crossing) else None
-        self.on_device = self._device is not None
-        self._feeders = ThreadPoolExecutor(_CALLS_ON_A_DEVICE, "dataflow-rt-feed")
+        self.on_device = model.engine.crossing is not None
         has_strings = any(x.dtype == np.dtype(object) for x in (*layout.inputs.values(), *self.slots))
         stays = len(model.options.backends) == 1 and not has_strings
         self._xp: Any = backends[0].xp if stays else np
         self._memory: Memory = backends[0].memory if stays else HOST
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        if self._device is None:
-            return self._normalized(self._run(arrays))
-        return self._normalized(self._feeders.submit(self._device.apart, self._run, arrays).result())
+        if self._stopped:
+            raise CancelledError
+        count = len(next(iter(arrays.values())))
+        mask = arrays.get(self.layout.mask.name if self.layout.mask else SPARE_MASK)
+        inputs = {x.name: self._input(x, arrays[x.name]) for x in self.layout.inputs.values()}
+        results = self._model.run(inputs)
+        outputs = {slot.name: self._by_row(self._xp, slot, results[slot.name], count) for slot in self.slots}
+        outputs = self._reduce(self._xp, outputs, mask)
+        return self._normalized({name: self._memory.access(array) for name, array in outputs.items()})
 
     def stop(self) -> None:
         """Calls that have not begun raise from now on."""
@@ -76,16 +78,6 @@ class Forward:
             for x in known
         }
         return self._reduce(np, outputs, None) if outputs else {}
-
-    def _run(self, arrays: Arrays) -> Arrays:
-        if self._stopped:
-            raise CancelledError
-        count = len(next(iter(arrays.values())))
-        mask = arrays.get(self.layout.mask.name if self.layout.mask else SPARE_MASK)
-        inputs = {x.name: self._input(x, arrays[x.name]) for x in self.layout.inputs.values()}
-        results = self._model.run(inputs)
-        outputs = {slot.name: self._by_row(self._xp, slot, results[slot.name], count) for slot in self.slots}
-        return {name: self._memory.access(x) for name, x in self._reduce(self._xp, outputs, mask).items()}
 
     def _input(self, slot: Slot, array: Array) -> Array:
         if self._finish is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -24,6 +24,8 @@ from dataflow_rt.errors import Error
 from dataflow_rt.runtime.model import CompiledModel
 from dataflow_rt.servants import Servants
 
+# Enough to overlap copies with compute. Each more would hold an arena and captured graphs of its own.
+_CALLS_ON_A_DEVICE = 3
 # With this many threads decoding images, the interpreter lock is never free.
 _LANES_THAT_FILL_A_PROCESS = 5
 
@@ -83,13 +85,15 @@ class Pipeline:
         self._batcher = Batcher(self._forward, plan.recipe.batch_size, plan.encoder.fill)
         self._wants_servants = self._forward.on_device and model.engine.threads >= _LANES_THAT_FILL_A_PROCESS
         self._servants: Servants | None = None
+        self._crossing = model.engine.crossing
+        self._feeders = ThreadPoolExecutor(_CALLS_ON_A_DEVICE, "dataflow-rt-feed")
 
     def process(self, rows: pa.RecordBatch) -> Outcome:
         began = time.perf_counter()
         parts: list[Columns] = []
         whole = Encoded()
         for start, encoded in self._encoded_windows(rows):
-            for outputs in self._batcher.run(encoded.groups, encoded.errors):
+            for outputs in self._run(encoded):
                 places, table = self._plan.results.columns(outputs, encoded.errors)
                 parts.append((places + start, table))
             whole.errors.update((start + row, error) for row, error in encoded.errors.items())
@@ -105,6 +109,13 @@ class Pipeline:
         self._forward.stop()
         if self._servants:
             self._servants.close()
+
+    def _run(self, encoded: Encoded) -> Iterable[Group]:
+        outputs = self._batcher.run(encoded.groups, encoded.errors)
+        if self._crossing is None:
+            return outputs
+        # Window by window. If lanes took turns call by call, all would finish, and then decode, at once.
+        return self._feeders.submit(self._crossing.device.apart, list, outputs).result()
 
     def _encode(self, rows: pa.RecordBatch) -> Encoded:
         encoder = self._plan.encoder
