@@ -29,7 +29,7 @@ LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 Processes = dict[str, list[psutil.Process]]
 
 
-def _save_model(path: Path) -> None:
+def save_perceptron(path: Path) -> None:
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["": 17]>
         perceptron (float[n, {FEATURES}] x) => (float[n, {CLASSES}] y) {{
@@ -120,7 +120,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, out = folder / "model.onnx", folder / "out"
-        _save_model(model)
+        save_perceptron(model)
         sources = {rows: _save_source(folder / f"{rows}.parquet", rows) for rows in options.rows}
         _watch([model, sources[min(sources)], out], {})  # Fills the cache.
         lines: list[dict[str, object]] = []

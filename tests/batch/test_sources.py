@@ -12,7 +12,8 @@ import pytest
 
 import dataflow_rt as dfrt
 from dataflow_rt.batch.recipe import Reading
-from dataflow_rt.batch.sources import open_source
+from dataflow_rt.batch.sources import json_lines, open_source
+from dataflow_rt.batch.sources.base import File
 from tests.batch.jobs import WEIGHTS, assert_complete, features, linear, read, run, save_rows, save_table
 
 CLEAN = 'id,text\n007,"a, b"\n008,"two\nlines ""quoted"""\n009,#café\n'
@@ -245,3 +246,26 @@ def test_urls(name):
         )
         assert summary.resumed_rows == resumed
     assert pq.read_table(f"{root}/out", filesystem=system)["y"].to_pylist() == [[16, 22]]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '{"when": "2024-01-02", "x": [1.5], "id": 2.5}',
+        '{"when": 7, "x": [[1]], "id": "007"}',
+        '{"id": 9007199254740993}',
+        '{"when": "\\udc00"}',
+        '{"id": 1.5, "id": 2.5}',
+        '{"id": 1}{"id": 2}',
+        '{"id": 1}{"id":\n2}',
+        '{"id": 1,}',
+        "null",
+    ],
+)
+def test_json_lines_are_read_in_blocks_as_they_are_one_by_one(tmp_path, monkeypatch, odd):
+    plain = '{"when": "2024-01-01", "x": [0.1, null], "id": 0.5}\n' * 20
+    (path := tmp_path / "a.jsonl").write_text(f"{plain}{odd}\n{plain}")
+    reader = json_lines.JsonLinesReader(File(fsspec.filesystem("file"), str(path), Reading()))
+    (in_blocks,) = reader.batches(["when", "x", "id"], 0)
+    monkeypatch.setattr(json_lines, "_all_at_once", lambda *_: None)
+    assert [in_blocks] == list(reader.batches(["when", "x", "id"], 0))

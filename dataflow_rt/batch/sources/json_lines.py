@@ -1,4 +1,4 @@
-"""JSON Lines. Each line is parsed alone, so one that is damaged is a bad row and no more."""
+"""JSON Lines. A line that is damaged is a bad row and no more."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 
-from dataflow_rt.batch.arrow import sparse_strings
+from dataflow_rt.batch.arrow import numpy_values, sparse_strings
 from dataflow_rt.batch.schemas import as_json_text
 from dataflow_rt.batch.sources.base import BATCH_BYTES, FAULT, Reader
 
 _LINES_FOR_NAMES = 10_000
+_LINES_FOR_TYPES = 16
 
 
 class JsonLinesReader(Reader):
@@ -33,12 +35,11 @@ class JsonLinesReader(Reader):
 
     def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
         lines = islice(self._lines(), start, None)
-        while parsed := [_parse(*line) for line in _some(lines)]:
-            arrays = [_column([record.get(name) for record, _ in parsed]) for name in columns]
-            faults = {row: fault for row, (_, fault) in enumerate(parsed) if fault}
-            yield pa.RecordBatch.from_arrays(
-                [*arrays, sparse_strings(faults, len(parsed))], [*columns, FAULT]
-            )
+        batch = None
+        while block := list(_some(lines)):
+            schema = (batch or _line_by_line(block[:_LINES_FOR_TYPES], columns)).schema.remove(len(columns))
+            batch = _all_at_once([line for _, line in block], schema) or _line_by_line(block, columns)
+            yield batch
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         encoding = self.file.reading.encoding or "utf-8-sig"
@@ -52,6 +53,40 @@ def _some(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     while room > 0 and (line := next(lines, None)):
         room -= len(line[1])
         yield line
+
+
+def _line_by_line(block: list[tuple[int, str]], columns: Sequence[str]) -> pa.RecordBatch:
+    parsed = [_parse(*line) for line in block]
+    arrays = [_column([record.get(name) for record, _ in parsed]) for name in columns]
+    faults = {row: fault for row, (_, fault) in enumerate(parsed) if fault}
+    return pa.RecordBatch.from_arrays([*arrays, sparse_strings(faults, len(parsed))], [*columns, FAULT])
+
+
+def _all_at_once(lines: list[str], schema: pa.Schema) -> pa.RecordBatch | None:
+    """The same, several times sooner. None unless each line is one sound object with these types."""
+    if not all(line.startswith("{") and line.endswith(("}", "}\n")) for line in lines):
+        return None
+    try:
+        data = "".join(lines).encode()
+        table = pa.json.read_json(
+            pa.BufferReader(data),
+            pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            # Left to infer types, Arrow would turn texts that look like dates into timestamps.
+            pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+    except (pa.ArrowException, UnicodeError):
+        return None
+    if len(table) != len(lines) or any(map(_may_be_rounded, table.columns)):
+        return None
+    return table.append_column(FAULT, pa.nulls(len(table), pa.string())).combine_chunks().to_batches()[0]
+
+
+def _may_be_rounded(column: pa.ChunkedArray) -> bool:
+    """Whether a long integer, such as an id, may have been read into a column of floats."""
+    return pa.types.is_floating(column.type) and any(
+        (abs(numpy_values(chunk)) >= 2**53).any() for chunk in column.chunks
+    )
 
 
 def _parse(number: int, line: str) -> tuple[dict[str, Any], str | None]:
