@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dataflow_rt.scheduler import recycling
 from dataflow_rt.scheduler.errors import Error
 from dataflow_rt.scheduler.tensors import Tensor
 
@@ -52,7 +53,7 @@ class DeviceMemory(Memory, Protocol):
 
 class HostMemory:
     def allocate(self, nbytes: int) -> np.ndarray:
-        return np.empty(nbytes, np.uint8)
+        return recycling.allocate(nbytes) if nbytes in recycling.SIZES else np.empty(nbytes, np.uint8)
 
     def allocate_arena(self, nbytes: int) -> np.ndarray:
         # Mapped, so that it is aligned and goes back to the system; private, so that a fork gets its own.

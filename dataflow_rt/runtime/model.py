@@ -16,6 +16,7 @@ from dataflow_rt.runtime.engine import Engine, open_engine
 from dataflow_rt.runtime.interface import TensorInfo, in_model_order
 from dataflow_rt.runtime.reference import EngineReference
 from dataflow_rt.runtime.report import MemoryPlan, planned_signature, report_memory
+from dataflow_rt.scheduler import recycling
 from dataflow_rt.scheduler.call_queue import CallQueue
 from dataflow_rt.scheduler.executors import EXECUTORS
 from dataflow_rt.scheduler.task_graph import DaskGraph
@@ -93,6 +94,7 @@ class CompiledModel:
     def _release(self, engine: Engine) -> None:
         self._executor.close()
         engine.program.release()
+        recycling.release()
 
     def _call_on_copy(self, engine: Engine, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         """A function and its arguments, for another thread."""

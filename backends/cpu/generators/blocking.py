@@ -14,7 +14,8 @@ from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, round_up
 # Items for each core: enough that one which falls behind can be helped.
 _ITEMS_PER_CORE = 4
 # With this many rows, a thread multiplies by its weights for longer than they take to arrive.
-_LEAST_OWN_ROWS = 48
+# Fewer do where rows are prepared, since threads that share out columns would each prepare them all.
+_LEAST_OWN_ROWS, _LEAST_OWN_PREPARED_ROWS = 110, 48
 # A core does about this many multiplications in the time that it takes to fetch a number.
 _PRODUCTS_PER_FETCH = 32
 
@@ -83,7 +84,8 @@ def choose_blocking(
     wanted = math.ceil(min(cores * (1 if prepares_rows else _ITEMS_PER_CORE), worth) / groups)
     if wanted <= 1 or cores == 1:
         return Blocking(row_blocks, TILE_ROWS, 1, panel, True)
-    teams = _column_teams(tiles, panels, panel, taps, cores) if rows < _LEAST_OWN_ROWS * cores else 1
+    has_few_rows = rows < (_LEAST_OWN_PREPARED_ROWS if prepares_rows else _LEAST_OWN_ROWS) * cores
+    teams = _column_teams(tiles, panels, panel, taps, cores) if has_few_rows else 1
     if teams == cores:
         column_blocks = min(panels, wanted) if prepares_rows else panels
         if column_blocks % cores and cores <= _ITEMS_PER_CORE:
