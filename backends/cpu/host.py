@@ -27,7 +27,7 @@ PANEL = TILE_VECTORS * LANES
 HAS_SEPARATE_ADDERS = CPU_NAME == "znver5" and LANES == 16
 
 # The cache that each core has to itself, as far as blocking relies on it.
-CORE_CACHE_BYTES = 1 << 20
+CORE_CACHE_BYTES = 1 << 20 if LANES == 16 else 1 << 19
 
 
 def round_up(count: int, multiple: int) -> int:
