@@ -191,7 +191,12 @@ def test_a_killed_client_resumes_without_redoing_its_parts(request, tmp_path, ou
     ]
     job += ["--preprocess", f"{tmp_path}/slow.py:slowly"]
     arguments = jobs.command(*job, where, client.scheduler.address if client else 2)
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell's background jobs inherit an ignored SIGINT, and the tests may be one.
+    as_in_a_terminal = {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **as_in_a_terminal) as process:
         try:
             wait_until(lambda: out.exists() and parts(out))
             children = psutil.Process(process.pid).children(recursive=True)
