@@ -67,3 +67,10 @@ def test_a_tokenizer_that_looks_across_spaces_is_left_to_the_library():
     assert words.word_tokenizer(minilm_with({"pre_tokenizer": None}), 12) is None
     replace = {"type": "Replace", "pattern": {"String": "a b"}, "content": "c"}
     assert words.word_tokenizer(minilm_with({"normalizer": replace}), 12) is None
+
+
+def test_a_vocabulary_with_gaps_is_left_to_the_library():
+    """The library would give our separator the id of this vocabulary's last word."""
+    model = json.loads(minilm_with({}))["model"]
+    del model["vocab"]["[unused5]"]
+    assert words.word_tokenizer(minilm_with({"model": model}), 12) is None

@@ -123,6 +123,9 @@ def word_tokenizer(definition: str, max_length: int) -> WordTokenizer | None:
     if probe is None or probe.special_tokens_mask.count(0) != 1:
         return None
     tokenizer.add_special_tokens([separator := f"[{secrets.token_urlsafe(9)}]"])
+    # A new token's id is the number of tokens, which a vocabulary with gaps has given to a word already.
+    if tokenizer.model.id_to_token(tokenizer.token_to_id(separator)) is not None:
+        return None
     nothing = np.empty(0, np.int64)
     known = _Lexicon(string_array([]).cast(pa.large_string()), nothing, nothing)
     template = Tokens.of([probe], max_length)
