@@ -17,6 +17,7 @@ from benchmarks import peers, timing
 from benchmarks.feeds import Arrays
 from benchmarks.flops import count_flops
 from benchmarks.models import MODELS, Model, model_named
+from dataflow_rt.cli.counts import count
 
 OURS, REFERENCE = "dataflow-rt", "onnxruntime"
 TOLERANCE = 1e-4
@@ -105,21 +106,15 @@ def _benchmark(model: Model, peak_gflops: float, options: argparse.Namespace) ->
     return rows
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
-
-
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Models: {', '.join(MODELS)}.")
     add = parser.add_argument
     usual = [MODELS[name] for name in ("resnet18", "resnet50", "minilm")]
     add("models", nargs="*", type=model_named, default=usual, help="default: resnet18 resnet50 minilm")
-    add("--batch", nargs="+", type=_positive, default=[1, 32], help="default: 1 32")
-    add("--size", type=_positive, help="an image's side, or tokens or samples; default: the model's own")
-    add("--rounds", type=_positive, default=7, help="timed turns for each runtime; default: 7")
-    add("--threads", type=_positive, default=CPU_COUNT, help="default: one for each core")
+    add("--batch", nargs="+", type=count, default=[1, 32], help="default: 1 32")
+    add("--size", type=count, help="an image's side, or tokens or samples; default: the model's own")
+    add("--rounds", type=count, default=7, help="timed turns for each runtime; default: 7")
+    add("--threads", type=count, default=CPU_COUNT, help="default: one for each core")
     add("--peers", nargs="*", choices=peers.PEERS, default=list(peers.PEERS), help="default: all")
     add("--peers-only", action="store_true", help=f"leave {OURS} out")
     add("--varied-masks", action="store_true", help="pad each text to a length of its own")
