@@ -1,20 +1,8 @@
-"""The processor that kernels are compiled for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another."""
+"""The sizes and methods that suit this processor."""
 
 from __future__ import annotations
 
-import os
-
-import llvmlite.binding as llvm
-
-CPU_NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
-
-
-def has_feature(name: str) -> bool:
-    return f"+{name}" in FEATURES.split(",")
-
-
-IS_X86 = llvm.get_process_triple().startswith("x86")
+from dataflow_rt.native.processor import CPU_NAME, IS_X86, has_feature
 
 # Floats in a vector: AVX-512, AVX2, or NEON and SSE.
 LANES = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4

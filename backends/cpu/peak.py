@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from dataflow_rt.backends.cpu.host import LANES
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.scheduler.tensors import Tensor
 

@@ -157,7 +157,7 @@ def run_python(*arguments, **environment):
 
 FORK_WHILE_COMPILING = """
 import os, psutil, signal, threading, time
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 
 threading.Thread(target=load_kernel, args=["script.run"]).start()
 while not psutil.Process().children():

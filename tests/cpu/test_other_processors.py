@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from dataflow_rt.backends.cpu import host
+from dataflow_rt.native.processor import has_feature
 
 AVX2 = ["avx2", "fma", "avx", "sse4.2", "sse4.1", "ssse3", "sse3", "sse2", "sse", "64bit"]
 
 
-@pytest.mark.skipif(not all(map(host.has_feature, AVX2)), reason="this processor has no AVX2")
+@pytest.mark.skipif(not all(map(has_feature, AVX2)), reason="this processor has no AVX2")
 @pytest.mark.skipif(host.LANES == 8, reason="the other tests already run on AVX2")
 def test_the_kernels_on_avx2():
     features = ",".join(f"+{name}" for name in AVX2)

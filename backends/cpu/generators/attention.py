@@ -10,7 +10,7 @@ from dataflow_rt.backends.cpu.generators.blocking import Blocking
 from dataflow_rt.backends.cpu.generators.launching import has_adjacent_columns, launch, offsets_of
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS, round_up
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.scheduler.tensors import Tensor
 

@@ -19,6 +19,7 @@ from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.padding import fill_with_zeros, padded_lines
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import (
     COLUMN_TAPS,
     LINE_TAPS,
@@ -26,7 +27,6 @@ from dataflow_rt.backends.cpu.native.layout import (
     RUN_PIXELS,
     run_positions,
 )
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.windows import Window
 from dataflow_rt.scheduler.tensors import Tensor

@@ -8,8 +8,8 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import launch
 from dataflow_rt.backends.cpu.generators.strided import block_space, merged_axes
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES, OPERATORS
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site, any_strides
 

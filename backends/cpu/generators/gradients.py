@@ -27,8 +27,8 @@ from dataflow_rt.backends.cpu.generators.pooling import inverse_counts, pool_not
 from dataflow_rt.backends.cpu.generators.weights import pack_now
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import LANES, PANEL, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import Spread
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.backend import KernelGenerator
 from dataflow_rt.lowering.site import Site, any_strides

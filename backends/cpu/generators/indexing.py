@@ -10,7 +10,7 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, launch
 from dataflow_rt.backends.cpu.generators.strided import COPIED_ITEMSIZES
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.errors import ExecutionError
 from dataflow_rt.ir.graph import Operand, Operation
 from dataflow_rt.ir.types import Array

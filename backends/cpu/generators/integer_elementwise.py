@@ -11,8 +11,8 @@ import numpy as np
 from dataflow_rt.backends.cpu.generators.integer_tables import shifts_of, storage_table, unsigned_flip
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, ints, launch, row_count
 from dataflow_rt.backends.cpu.generators.strided import block_space, merged_axes
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import RUN
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.fixed_point import Storage, split_multipliers

@@ -20,10 +20,11 @@ from dataflow_rt.backends.cpu.generators.integer_tables import (
 )
 from dataflow_rt.backends.cpu.generators.launching import channels_last, ints, is_float32, launch, row_count
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import LAST_POSITION
-from dataflow_rt.backends.cpu.native.loader import Kernel, load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site
+from dataflow_rt.native.loader import Kernel
 from dataflow_rt.ops.fixed_point import Storage
 from dataflow_rt.ops.integer_arithmetic import bilinear_taps, is_byte
 from dataflow_rt.ops.windows import Window, extent, resolve_window

@@ -30,8 +30,8 @@ from dataflow_rt.backends.cpu.generators.launching import (
 )
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, LANES, PANEL, SIGNED_DOT, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.site import Site

@@ -11,9 +11,9 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
-from dataflow_rt.backends.cpu.native.loader import Kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site
+from dataflow_rt.native.loader import Kernel
 from dataflow_rt.scheduler.tensors import Tensor, merge_axes
 
 FLOAT32 = np.dtype(np.float32)

@@ -8,8 +8,8 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, channels_last, is_float32, launch
 from dataflow_rt.backends.cpu.host import LANES, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.resize import CROP, resampling_steps

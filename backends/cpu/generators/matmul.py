@@ -20,8 +20,8 @@ from dataflow_rt.backends.cpu.generators.launching import (
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, LINE_TAPS, MOST_DEPTH
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.scheduler.tensors import Tensor, contiguous_strides
 

@@ -18,8 +18,9 @@ from dataflow_rt.backends.cpu.generators.launching import (
 )
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
-from dataflow_rt.backends.cpu.native.loader import Kernel, load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.lowering.site import ExtraScope, Site
+from dataflow_rt.native.loader import Kernel
 from dataflow_rt.ops.pooling import window_counts
 from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor

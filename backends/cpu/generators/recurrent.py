@@ -10,7 +10,7 @@ from dataflow_rt.backends.cpu.generators.launching import is_float32, launch
 from dataflow_rt.backends.cpu.generators.weights import pack_constant
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import TILE_ROWS
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site
 

@@ -6,7 +6,7 @@ import math
 
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, is_matrix, launch, row_count, row_stride
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.scheduler.tensors import Tensor

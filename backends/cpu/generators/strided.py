@@ -12,7 +12,7 @@ from dataflow_rt.backends.cpu.generators.functions import BINARY, POWERS, UNARY,
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, ints, is_float32, launch
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.ir.graph import Operand, Operation
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.fused import ElementStep

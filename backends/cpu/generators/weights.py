@@ -11,8 +11,8 @@ import numpy as np
 from dataflow_rt.backends.cpu.generators import pairing
 from dataflow_rt.backends.cpu.generators.launching import launch, offsets_of
 from dataflow_rt.backends.cpu.host import HAS_SEPARATE_ADDERS, LANES, PANEL, round_up
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import PAIRED_PANEL, PAIRED_PITCH
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.scheduler.tensors import Tensor

@@ -13,7 +13,7 @@ from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, PANEL, TILE_ROWS, round_up
-from dataflow_rt.backends.cpu.native.loader import load_kernel
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.windows import Window
 

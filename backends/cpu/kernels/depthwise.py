@@ -8,9 +8,7 @@ from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import moved, padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.layout import COLUMN_TAPS, COLUMNS, LINE_TAPS, MOST_RUNS, RUN_PIXELS
-from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
 from dataflow_rt.backends.cpu.native.tile import (
     add_rows,
     add_some_rows,
@@ -19,6 +17,8 @@ from dataflow_rt.backends.cpu.native.tile import (
     store_some_rows,
     zero_tile,
 )
+from dataflow_rt.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import as_rows, is_given
 
 
 def convolve(taps: int, stride: int, dilation: int) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dataflow_rt.backends.cpu.kernels.strided import find_block
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES, OPERATORS
 from dataflow_rt.backends.cpu.native.numbers import from_half, pointer_to, pointer_to_bits, to_half
+from dataflow_rt.native.compiler import Bytes, Ints, inline, kernel
 
 _FUNCTIONS = {
     "Cast": lambda a, b: a,

@@ -11,8 +11,6 @@ from typing import Any
 from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from dataflow_rt.backends.cpu.kernels.gemm import by_width, pack, padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, Rows, inline, kernel, routine
-from dataflow_rt.backends.cpu.native.pointers import as_rows
 from dataflow_rt.backends.cpu.native.simd import fma, load_some, splat, store_some
 from dataflow_rt.backends.cpu.native.tile import (
     Tile,
@@ -24,6 +22,8 @@ from dataflow_rt.backends.cpu.native.tile import (
     tile_rows,
     zero_tile,
 )
+from dataflow_rt.native.compiler import Floats, Ints, Rows, inline, kernel, routine
+from dataflow_rt.native.pointers import as_rows
 
 
 @inline

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dataflow_rt.backends.cpu.native.compiler import Floats, inline, routine
 from dataflow_rt.backends.cpu.native.layout import Code
 from dataflow_rt.backends.cpu.native.simd import (
     LANES,
@@ -23,6 +22,7 @@ from dataflow_rt.backends.cpu.native.simd import (
     store,
     store_some,
 )
+from dataflow_rt.native.compiler import Floats, inline, routine
 
 LOG2_E = math.log2(math.e)
 # Adding this rounds to an integer n, and leaves the biased exponent of 2**n in the lowest bits.

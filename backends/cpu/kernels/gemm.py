@@ -13,9 +13,7 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, Rows, inline, kernel, routine
 from dataflow_rt.backends.cpu.native.layout import MOST_DEPTH, Code
-from dataflow_rt.backends.cpu.native.pointers import as_bytes, as_floats, is_given, prefetch
 from dataflow_rt.backends.cpu.native.simd import load_some, store, transpose_square
 from dataflow_rt.backends.cpu.native.tile import (
     Tile,
@@ -28,6 +26,8 @@ from dataflow_rt.backends.cpu.native.tile import (
     tile_rows,
     zero_tile,
 )
+from dataflow_rt.native.compiler import Bytes, Floats, Ints, Rows, inline, kernel, routine
+from dataflow_rt.native.pointers import as_bytes, as_floats, is_given, prefetch
 
 _LINE_BYTES = 64
 

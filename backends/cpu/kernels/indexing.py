@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, inline, kernel
 from dataflow_rt.backends.cpu.native.numbers import pointer_to_bits
-from dataflow_rt.backends.cpu.native.pointers import copy_bytes, is_given
+from dataflow_rt.native.compiler import Bytes, Floats, inline, kernel
+from dataflow_rt.native.pointers import copy_bytes, is_given
 
 
 @inline

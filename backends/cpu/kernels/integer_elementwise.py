@@ -17,7 +17,6 @@ from dataflow_rt.backends.cpu.kernels.scaling import (
     stored,
 )
 from dataflow_rt.backends.cpu.kernels.strided import find_block
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
     any_set,
@@ -43,6 +42,7 @@ from dataflow_rt.backends.cpu.native.simd import (
     store_some,
     total,
 )
+from dataflow_rt.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.ops.integer_arithmetic import HEADROOM_BITS
 
 

@@ -13,27 +13,11 @@ from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import by_width, padded
 from dataflow_rt.backends.cpu.kernels.products import locate_block
 from dataflow_rt.backends.cpu.kernels.scaling import store_scaled
-from dataflow_rt.backends.cpu.native.compiler import (
-    Bytes,
-    Floats,
-    Int32s,
-    Ints,
-    Rows,
-    inline,
-    kernel,
-    routine,
-)
 from dataflow_rt.backends.cpu.native.integers import Words, bits_as_floats, load_words, spread, to_floats
 from dataflow_rt.backends.cpu.native.layout import (
     MOST_BYTE_TILE_ROWS,
     SMALL_WEIGHTS_TILE_ROWS,
     byte_tile_rows,
-)
-from dataflow_rt.backends.cpu.native.pointers import (
-    as_floats,
-    as_int32s,
-    as_rows,
-    is_given,
 )
 from dataflow_rt.backends.cpu.native.quads import dot_products
 from dataflow_rt.backends.cpu.native.simd import clamp, load, load_some, store_some
@@ -44,6 +28,22 @@ from dataflow_rt.backends.cpu.native.tile import (
     store_rows,
     tile_rows,
     zero_tile,
+)
+from dataflow_rt.native.compiler import (
+    Bytes,
+    Floats,
+    Int32s,
+    Ints,
+    Rows,
+    inline,
+    kernel,
+    routine,
+)
+from dataflow_rt.native.pointers import (
+    as_floats,
+    as_int32s,
+    as_rows,
+    is_given,
 )
 
 

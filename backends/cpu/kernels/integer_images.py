@@ -6,7 +6,6 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES
 from dataflow_rt.backends.cpu.kernels.scaling import load_storage, scale_twice, stored
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
     bits_as_floats,
@@ -24,9 +23,10 @@ from dataflow_rt.backends.cpu.native.integers import (
     truncated,
 )
 from dataflow_rt.backends.cpu.native.layout import LAST_POSITION
-from dataflow_rt.backends.cpu.native.pointers import is_given
 from dataflow_rt.backends.cpu.native.quads import interleave
 from dataflow_rt.backends.cpu.native.simd import load, store
+from dataflow_rt.native.compiler import Bytes, Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import is_given
 
 
 @inline

@@ -10,7 +10,6 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES
 from dataflow_rt.backends.cpu.kernels.scaling import load_four, load_scales, load_storage, to_bytes
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Int32s, Ints, inline, kernel, routine
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
     greater_bytes,
@@ -22,6 +21,7 @@ from dataflow_rt.backends.cpu.native.integers import (
     store_words,
 )
 from dataflow_rt.backends.cpu.native.quads import dot, interleave, transpose_blocks
+from dataflow_rt.native.compiler import Bytes, Int32s, Ints, inline, kernel, routine
 
 
 @inline

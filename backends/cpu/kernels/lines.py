@@ -7,10 +7,8 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import exp_of_negative
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES
 from dataflow_rt.backends.cpu.native.numbers import pointer_to
-from dataflow_rt.backends.cpu.native.pointers import copy_bytes, is_given
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     first_lane,
@@ -23,6 +21,8 @@ from dataflow_rt.backends.cpu.native.simd import (
     store_some,
     total,
 )
+from dataflow_rt.native.compiler import Bytes, Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import copy_bytes, is_given
 
 # Partial sums over runs of this many keep a long sum's rounding error small.
 _RUN = 64

@@ -22,9 +22,7 @@ from numpy import float32
 from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS
 from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import addends_of, by_width, finish_tile, padded
-from dataflow_rt.backends.cpu.native.compiler import Floats, Rows, inline, routine
 from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, PAIRED_PITCH, Code, paired_blocks
-from dataflow_rt.backends.cpu.native.pointers import prefetch
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     absolute,
@@ -48,6 +46,8 @@ from dataflow_rt.backends.cpu.native.tile import (
     tile_rows,
     zero_tile,
 )
+from dataflow_rt.native.compiler import Floats, Rows, inline, routine
+from dataflow_rt.native.pointers import prefetch
 
 _blocks = inline(paired_blocks)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataflow_rt.backends.cpu.native.compiler import Floats, kernel
 from dataflow_rt.backends.cpu.native.simd import fma, load, store
+from dataflow_rt.native.compiler import Floats, kernel
 
 
 @kernel

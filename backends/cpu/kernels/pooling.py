@@ -8,9 +8,9 @@ from typing import Any
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.gemm import padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
-from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
 from dataflow_rt.backends.cpu.native.simd import load_some, maximum, splat, store_some
+from dataflow_rt.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import as_rows, is_given
 
 
 def pool(takes_maximum: int) -> Any:

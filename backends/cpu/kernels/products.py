@@ -7,8 +7,8 @@ from typing import Any
 from dataflow_rt.backends.cpu.kernels import gemm, paired
 from dataflow_rt.backends.cpu.kernels.gemm import moved, padded, point_at_rows
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, inline, kernel
-from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
+from dataflow_rt.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import as_rows, is_given
 
 
 def multiplier(is_paired: int) -> tuple[Any, Any, Any]:

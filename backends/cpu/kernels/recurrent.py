@@ -7,10 +7,10 @@ import math
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import sigmoid, tanh
 from dataflow_rt.backends.cpu.kernels.gemm import multiply, point_at_rows
-from dataflow_rt.backends.cpu.native.compiler import Floats, inline, kernel
 from dataflow_rt.backends.cpu.native.layout import Code
-from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
 from dataflow_rt.backends.cpu.native.simd import Vector, clamp, load_some, store_some
+from dataflow_rt.native.compiler import Floats, inline, kernel
+from dataflow_rt.native.pointers import as_rows, is_given
 
 
 @inline

@@ -7,8 +7,6 @@ from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import exp_of_negative
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, inline, kernel
-from dataflow_rt.backends.cpu.native.pointers import is_given
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     clamp,
@@ -26,6 +24,8 @@ from dataflow_rt.backends.cpu.native.simd import (
     store_some,
     total,
 )
+from dataflow_rt.native.compiler import Bytes, Floats, inline, kernel
+from dataflow_rt.native.pointers import is_given
 
 
 def _summer(term: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Int32s, Ints, inline, routine
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
     bits_as_floats,
@@ -36,6 +35,7 @@ from dataflow_rt.backends.cpu.native.layout import (
 )
 from dataflow_rt.backends.cpu.native.quads import in_sequence, narrow, narrow_halved
 from dataflow_rt.backends.cpu.native.simd import Vector, clamp
+from dataflow_rt.native.compiler import Bytes, Int32s, Ints, inline, routine
 
 # Adding this rounds to even, and leaves the integer in the lowest bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000

@@ -7,7 +7,6 @@ early or never comes delays nothing.
 
 from __future__ import annotations
 
-from dataflow_rt.backends.cpu.native.compiler import Ints, inline, routine
 from dataflow_rt.backends.cpu.native.layout import (
     ARGUMENT_COUNT,
     HEADER,
@@ -19,7 +18,8 @@ from dataflow_rt.backends.cpu.native.layout import (
     SCRATCH_STRIDE,
     Helper,
 )
-from dataflow_rt.backends.cpu.native.pointers import (
+from dataflow_rt.native.compiler import Ints, inline, routine
+from dataflow_rt.native.pointers import (
     as_bytes,
     as_ints,
     atomic_add,

@@ -12,10 +12,10 @@ from numba import types
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import apply_binary, apply_unary
-from dataflow_rt.backends.cpu.native.compiler import Bytes, Floats, Ints, inline, kernel
 from dataflow_rt.backends.cpu.native.layout import Code
-from dataflow_rt.backends.cpu.native.pointers import as_ints, as_rows, caster, copy_bytes
 from dataflow_rt.backends.cpu.native.simd import transpose_square
+from dataflow_rt.native.compiler import Bytes, Floats, Ints, inline, kernel
+from dataflow_rt.native.pointers import as_ints, as_rows, caster, copy_bytes
 
 
 @inline

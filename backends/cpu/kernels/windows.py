@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, Rows, inline, routine
 from dataflow_rt.backends.cpu.native.layout import (
     COLUMN_TAPS,
     COLUMNS,
@@ -14,6 +13,7 @@ from dataflow_rt.backends.cpu.native.layout import (
     WINDOW_HEADER,
 )
 from dataflow_rt.backends.cpu.native.simd import store
+from dataflow_rt.native.compiler import Floats, Ints, Rows, inline, routine
 
 
 @inline

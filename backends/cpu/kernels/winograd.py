@@ -12,9 +12,9 @@ from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import bare, moved, padded, point_at_rows
 from dataflow_rt.backends.cpu.kernels.products import locate_block, multiplier
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, Rows, inline, kernel
-from dataflow_rt.backends.cpu.native.pointers import as_rows, is_given
 from dataflow_rt.backends.cpu.native.simd import Vector, clamp, fma, load, load_some, splat, store, store_some
+from dataflow_rt.native.compiler import Floats, Ints, Rows, inline, kernel
+from dataflow_rt.native.pointers import as_rows, is_given
 
 Vectors: TypeAlias = tuple[Vector, ...]
 

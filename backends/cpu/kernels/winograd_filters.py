@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataflow_rt.backends.cpu.host import LANES, PANEL
 from dataflow_rt.backends.cpu.kernels.gemm import padded
-from dataflow_rt.backends.cpu.native.compiler import Floats, inline, kernel
 from dataflow_rt.backends.cpu.native.simd import Vector, fma, load, load_some, store
+from dataflow_rt.native.compiler import Floats, inline, kernel
 
 
 @inline

@@ -10,9 +10,9 @@ from dataflow_rt.backends.cpu.kernels.filter_gradients import sum_outer_products
 from dataflow_rt.backends.cpu.kernels.gemm import padded, point_at_rows
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps
 from dataflow_rt.backends.cpu.kernels.winograd import Vectors, load_six, store_all, transform_input
-from dataflow_rt.backends.cpu.native.compiler import Floats, Ints, Rows, inline, kernel
-from dataflow_rt.backends.cpu.native.pointers import as_rows
 from dataflow_rt.backends.cpu.native.simd import Vector, fma, load, load_some, store_some
+from dataflow_rt.native.compiler import Floats, Ints, Rows, inline, kernel
+from dataflow_rt.native.pointers import as_rows
 
 
 @inline

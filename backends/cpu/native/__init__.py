@@ -1,1 +1,1 @@
-"""Machine code: compiling kernels with Numba, caching and loading them, and running them on several cores."""
+"""What kernels stand on: vectors, the tables that they read, and the threads that run them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.host import IS_X86, has_feature
+from dataflow_rt.native.processor import IS_X86, has_feature
 
 # Older x86 would convert float16 by calls to a library that may not be loaded.
 _HALF = [np.float16] if has_feature("f16c") or not IS_X86 else []

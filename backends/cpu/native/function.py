@@ -12,9 +12,9 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.native.helpers import script_routine
 from dataflow_rt.backends.cpu.native.layout import MOST_ARGUMENTS
-from dataflow_rt.backends.cpu.native.loader import Kernel
 from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.lowering.packings import Packing
+from dataflow_rt.native.loader import Kernel
 from dataflow_rt.scheduler.function import Step
 from dataflow_rt.scheduler.lifetimes import find_lifetimes
 from dataflow_rt.scheduler.plan import TaskPlan

@@ -14,18 +14,15 @@ from queue import SimpleQueue
 from threading import Lock, Thread, get_native_id
 from typing import Any
 
+from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.affinity import bar_from, current_core
 from dataflow_rt.backends.cpu.native.layout import LINE, MAIL, Helper
-from dataflow_rt.backends.cpu.native.loader import load_kernel
 from dataflow_rt.scheduler.forking import ForkAware
 
 
 @cache
 def script_routine(name: str, keeps_lock: bool = False) -> Callable[..., None]:
-    """Unless told to keep it, ctypes lets go of the interpreter lock for the length of a call."""
-    kernel = load_kernel(f"script.{name}")
-    prototype = ctypes.PYFUNCTYPE if keeps_lock else ctypes.CFUNCTYPE
-    return prototype(None, *[ctypes.c_int64] * len(kernel.parameters))(kernel.address)
+    return load_kernel(f"script.{name}").as_function(keeps_lock)
 
 
 class _Mailbox:

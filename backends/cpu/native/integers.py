@@ -12,7 +12,6 @@ from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_cast, overload, register_model
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES
-from dataflow_rt.backends.cpu.native.pointers import I32, call_llvm, emitting
 from dataflow_rt.backends.cpu.native.simd import (
     INT_VECTOR,
     VECTOR,
@@ -21,6 +20,7 @@ from dataflow_rt.backends.cpu.native.simd import (
     emit_splat,
     vector,
 )
+from dataflow_rt.native.pointers import I32, call_llvm, emitting
 
 Words: TypeAlias = Any
 

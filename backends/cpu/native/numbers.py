@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dataflow_rt.backends.cpu.native.pointers import caster, emitting
+from dataflow_rt.native.pointers import caster, emitting
 
 
 def pointer_to(name: str) -> Any:

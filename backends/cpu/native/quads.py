@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, IS_X86, LANES, SIGNED_DOT, has_feature
+from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, LANES, SIGNED_DOT
 from dataflow_rt.backends.cpu.native.integers import (
     BYTES,
     HALVES,
@@ -24,8 +24,9 @@ from dataflow_rt.backends.cpu.native.integers import (
     shuffled,
     words,
 )
-from dataflow_rt.backends.cpu.native.pointers import BYTE_POINTER, I32, call_llvm, emitting
 from dataflow_rt.backends.cpu.native.simd import INT_VECTOR, VECTOR, emit_splat
+from dataflow_rt.native.pointers import BYTE_POINTER, I32, call_llvm, emitting
+from dataflow_rt.native.processor import IS_X86, has_feature
 
 _BITS = 32 * LANES
 _SUM_PAIRS = "llvm.x86." + {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_BITS]

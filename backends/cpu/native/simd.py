@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.native.pointers import I32, call_llvm, emitting
+from dataflow_rt.native.pointers import I32, call_llvm, emitting
 
 Vector: TypeAlias = Any
 

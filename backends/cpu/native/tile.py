@@ -15,9 +15,7 @@ from numba import types
 from numba.extending import intrinsic, register_model
 
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.native.compiler import TYPES
 from dataflow_rt.backends.cpu.native.layout import MOST_RUNS, run_positions
-from dataflow_rt.backends.cpu.native.pointers import emitting
 from dataflow_rt.backends.cpu.native.simd import (
     VECTOR,
     Registers,
@@ -29,6 +27,8 @@ from dataflow_rt.backends.cpu.native.simd import (
     emit_store,
     vector,
 )
+from dataflow_rt.native.compiler import TYPES
+from dataflow_rt.native.pointers import emitting
 
 Tile: TypeAlias = Any
 I64 = ir.IntType(64)

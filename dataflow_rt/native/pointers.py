@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from dataflow_rt.backends.cpu.host import IS_X86
-from dataflow_rt.backends.cpu.native.compiler import TYPES
+from dataflow_rt.native.compiler import TYPES
+from dataflow_rt.native.processor import IS_X86
 
 I32 = ir.IntType(32)
 BYTE_POINTER = ir.IntType(8).as_pointer()

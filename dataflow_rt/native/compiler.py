@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from dataflow_rt.backends.cpu.native.loader import ObjectCode, load_kernel, symbol_of, target_machine
+from dataflow_rt.native.loader import PACKAGE, ObjectCode, load, target_machine
 
 # Pointers, as kernels annotate them. They are indexed like arrays, and `pointer + n` moves by n elements.
 Floats: TypeAlias = Any
@@ -32,7 +32,6 @@ TYPES = {
     "Bytes": types.CPointer(types.uint8),
     "Rows": types.CPointer(types.CPointer(types.float32)),
 }
-_KERNELS = "dataflow_rt.backends.cpu.kernels"
 # With NumPy's error model nothing raises, so that the code needs no Python at all.
 _FLAGS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 
@@ -52,14 +51,14 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def routine(function: Callable[..., None]) -> Callable[..., None]:
-    """A large helper: compiled once, and called by any kernel as a C function."""
-    name = f"{function.__module__.removeprefix(_KERNELS + '.')}.{function.__name__}"
+    """A large helper: compiled once, and called as a C function, by any kernel or from Python."""
+    name = f"{function.__module__}.{function.__name__}"
     function.is_routine = True  # type: ignore[attr-defined]
 
     @overload(function, strict=False, jit_options={"forceinline": True, **_FLAGS})
     def call(*arguments: Any) -> Any:
-        load_kernel(name)
-        external = types.ExternalFunction(symbol_of(name), types.void(*_parameters(function).values()))
+        load(name)
+        external = types.ExternalFunction(name, types.void(*_parameters(function).values()))
         return lambda *arguments: external(*arguments)
 
     return function
@@ -69,7 +68,7 @@ def compile_kernel(name: str) -> ObjectCode:
     target_machine()  # Numba's own code generation also needs the assembler that this sets up.
     path, *variant = name.split("-")
     module, function_name = path.rsplit(".", 1)
-    function = getattr(import_module(f"{_KERNELS}.{module}"), function_name)
+    function = getattr(import_module(module), function_name)
     if variant:
         function = function(*map(int, variant))
     parameters = _parameters(function)
@@ -79,7 +78,7 @@ def compile_kernel(name: str) -> ObjectCode:
         entry = _entry_point(function, list(parameters.values()))
         parameters = dict(list(parameters.items())[3:])
     kinds = {key: _kind(type_) for key, type_ in parameters.items()}
-    return ObjectCode(kinds, *_emit(entry, symbol_of(name)))
+    return ObjectCode(kinds, *_emit(entry, name))
 
 
 def _parameters(function: Callable[..., None]) -> dict[str, Any]:
@@ -127,5 +126,5 @@ def _emit(entry: Any, symbol: str) -> tuple[list[str], bytes]:
     undefined = [function.name for function in module.functions if function.is_declaration]
     if python := [name for name in undefined if name.startswith(("Py", "numba", "NRT"))]:
         raise TypeError(f"{symbol} can raise or allocate, and so needs {python[0]}")
-    needs = [name.removeprefix(symbol_of("")) for name in undefined if name.startswith(symbol_of(""))]
+    needs = [name for name in undefined if name.startswith(PACKAGE)]
     return needs, target_machine().emit_object(module)

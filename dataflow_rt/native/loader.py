@@ -6,10 +6,12 @@ memory, and a kernel can be specialised by a closure, which Numba's own cache ca
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import os
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,13 +21,15 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from dataflow_rt.backends.cpu import host
-from dataflow_rt.backends.cpu.native.compiler_process import compile_apart
 from dataflow_rt.cache import cache_errors, cache_folder, cache_root, source_digest
 from dataflow_rt.eviction import mark_used
+from dataflow_rt.native.compiler_process import compile_apart
+from dataflow_rt.native.processor import CPU_NAME, FEATURES
 from dataflow_rt.progress import announce
 from dataflow_rt.scheduler.forking import ForkAware
 from dataflow_rt.staging import replacing
+
+PACKAGE = "dataflow_rt."
 
 
 class ObjectCode(NamedTuple):
@@ -41,9 +45,10 @@ class Kernel:
     address: int
     parameters: dict[str, str]
 
-
-def symbol_of(name: str) -> str:
-    return f"dataflow_rt.{name}"
+    def as_function(self, keeps_lock: bool = False) -> Callable[..., None]:
+        """For a routine of integers and addresses. It lets go of the interpreter lock unless told not to."""
+        prototype = ctypes.PYFUNCTYPE if keeps_lock else ctypes.CFUNCTYPE
+        return prototype(None, *[ctypes.c_int64] * len(self.parameters))(self.address)
 
 
 @cache
@@ -52,7 +57,7 @@ def target_machine() -> Any:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu=host.CPU_NAME, features=host.FEATURES, opt=3, jit=True)
+    return target.create_target_machine(cpu=CPU_NAME, features=FEATURES, opt=3, jit=True)
 
 
 class _Loader(ForkAware):
@@ -66,9 +71,8 @@ class _Loader(ForkAware):
     def renew(self) -> None:
         self._lock = RLock()
 
-    def load(self, name: str, *variant: int) -> Kernel:
-        """`name` is "module.function" under kernels/. With `variant`, that function makes the kernel."""
-        name = "-".join([name, *map(str, variant)])
+    def load(self, name: str) -> Kernel:
+        """`name` is a function's full one, and then any integers to call it with, each after a hyphen."""
         if name not in self._kernels:
             with self._lock:
                 if name not in self._kernels:
@@ -82,16 +86,17 @@ class _Loader(ForkAware):
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(compiled.code))
         self._engine.finalize_object()
-        address = self._engine.get_function_address(symbol_of(name))
-        llvm.add_symbol(symbol_of(name), address)
+        address = self._engine.get_function_address(name)
+        llvm.add_symbol(name, address)
         return Kernel(address, compiled.parameters)
 
 
-load_kernel = _Loader().load
+load = _Loader().load
 
 
 def _object_code(name: str) -> ObjectCode:
-    path = _folder() / name
+    owner, _, own_name = name.removeprefix(PACKAGE).partition(".kernels.")
+    path = _folder(owner.replace(".", "/")) / own_name
     stored = path.read_bytes() if path.exists() else b""
     if stored[:4] == _checksum(stored[4:]) and stored[4:]:
         mark_used(path)
@@ -112,8 +117,8 @@ def _checksum(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4, "little")
 
 
-def _folder() -> Path:
+def _folder(owner: str) -> Path:
     """Named by all that the code depends on. Each Numba release has its own release of llvmlite."""
-    key = f"{source_digest('backends/cpu')} {llvmlite.__version__} {host.CPU_NAME} {host.FEATURES}"
+    key = f"{source_digest(owner)} {source_digest('native')} {llvmlite.__version__} {CPU_NAME} {FEATURES}"
     with cache_errors():
         return cache_folder("kernels") / hashlib.sha256(key.encode()).hexdigest()[:16]

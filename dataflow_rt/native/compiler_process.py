@@ -53,7 +53,7 @@ def _start() -> Servant:
 
 
 def _compile_here(name: str) -> tuple[Any, ...]:
-    from dataflow_rt.backends.cpu.native.compiler import compile_kernel
+    from dataflow_rt.native.compiler import compile_kernel
 
     _COMPILER.is_the_process = True
     logging.disable()
