@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -34,7 +35,8 @@ def _key(operation: Operation) -> Hashable:
     if is_random(operation):
         return operation
     quantization = tuple(output.quantization for output in operation.outputs)
-    return operation.type, attributes, tuple(map(_identity, operation.inputs)), quantization
+    signs = tuple(math.copysign(1, x) for _, x in attributes if isinstance(x, float))  # 0.0 equals -0.0.
+    return operation.type, attributes, signs, tuple(map(_identity, operation.inputs)), quantization
 
 
 def _identity(operand: Operand | None) -> Hashable:
