@@ -38,15 +38,11 @@ def clip(xp: Namespace, x: Array, low: Array = None, high: Array = None) -> Arra
     return xp.clip(x, *(None if bound is None else xp.asarray(bound).reshape(()) for bound in (low, high)))
 
 
-def _leak(xp: Namespace, x: Array, slope: Array) -> Array:
-    # Quicker than `where`, which mispredicts a branch for every other element.
-    return xp.minimum(x, 0) * slope + xp.maximum(x, 0)
-
-
 @elementwise("LeakyRelu", float_dtype)
 @in_blocks
 def leaky_relu(xp: Namespace, x: Array, *, alpha: float = 0.01) -> Array:
-    return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else _leak(xp, x, alpha)
+    # Quicker than `where`, which mispredicts a branch for every other element.
+    return xp.maximum(x, x * alpha) if 0 < alpha <= 1 else xp.where(x < 0, x * alpha, x)
 
 
 def _prelu_shape(x: TensorType, slope: TensorType) -> Shape:
@@ -57,13 +53,13 @@ def _prelu_shape(x: TensorType, slope: TensorType) -> Shape:
 @elementwise("PRelu", number_dtype, shape=_prelu_shape)
 @promoting
 def prelu(xp: Namespace, x: Array, slope: Array) -> Array:
-    return _leak(xp, x, xp.broadcast_to(slope, x.shape))
+    return xp.where(x < 0, x * xp.broadcast_to(slope, x.shape), x)
 
 
 @elementwise("ThresholdedRelu", float_dtype)
 @in_blocks
 def thresholded_relu(xp: Namespace, x: Array, *, alpha: float = 1.0) -> Array:
-    return xp.fmax(x, alpha) * (x > alpha)
+    return xp.where(x > alpha, x, 0)
 
 
 @elementwise("Shrink", number_dtype)
@@ -72,20 +68,16 @@ def shrink(xp: Namespace, x: Array, *, bias: float = 0.0, lambd: float = 0.5) ->
     return xp.where(x < -lambd, x + bias, xp.where(x > lambd, x - bias, 0))
 
 
-def _elu(xp: Namespace, x: Array, alpha: float, rate: float = 1.0) -> Array:
-    return xp.expm1(xp.minimum(x, 0) * rate) * alpha + xp.maximum(x, 0)
-
-
 @elementwise("Elu", float_dtype)
 @in_blocks
 def elu(xp: Namespace, x: Array, *, alpha: float = 1.0) -> Array:
-    return _elu(xp, x, alpha)
+    return xp.where(x < 0, xp.expm1(xp.minimum(x, 0)) * alpha, x)
 
 
 @elementwise("Celu", float_dtype)
 @in_blocks
 def celu(xp: Namespace, x: Array, *, alpha: float = 1.0) -> Array:
-    return _elu(xp, x, alpha, 1 / alpha)
+    return xp.maximum(x, 0) + xp.minimum(xp.expm1(x / alpha) * alpha, 0)
 
 
 @elementwise("Selu", float_dtype)
@@ -93,7 +85,7 @@ def celu(xp: Namespace, x: Array, *, alpha: float = 1.0) -> Array:
 def selu(
     xp: Namespace, x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
 ) -> Array:
-    return _elu(xp, x, alpha) * gamma
+    return elu(xp, x, alpha=alpha) * gamma
 
 
 @elementwise("Sigmoid", float_dtype)

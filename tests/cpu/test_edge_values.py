@@ -49,10 +49,8 @@ def assert_same_numbers(actual, expected):
 
 @pytest.mark.parametrize(("name", "parameters", "attributes"), ACTIVATIONS + PLAIN)
 def test_a_function_treats_special_values_as_the_reference_does(name, parameters, attributes):
-    # At minus infinity a gate's formula is 0 times infinity, and its limit is 0. Either will do.
-    x = SPECIAL[-np.inf != SPECIAL] if name in ("Gelu", "Swish", "HardSwish") else SPECIAL
-    graph = graph_of(lambda b, x: b.op(name, x, *parameters, **attributes), x=x)
-    assert_same_numbers(run_guarded(graph, {"x": x})["y"], reference(graph, {"x": x})["y"])
+    graph = graph_of(lambda b, x: b.op(name, x, *parameters, **attributes), x=SPECIAL)
+    assert_same_numbers(run_guarded(graph, {"x": SPECIAL})["y"], reference(graph, {"x": SPECIAL})["y"])
 
 
 @pytest.mark.parametrize("name", ["Add", "Sub", "Mul", "Div", "Max", "Min"])

@@ -39,6 +39,7 @@ UNARY = {
     "ThresholdedRelu": Code.THRESHOLD,
     "Softsign": Code.SOFTSIGN,
     "Elu": Code.ELU,
+    "Selu": Code.ELU,
 }
 POWERS = {2.0: Code.MUL, 3.0: Code.CUBE}
 
@@ -56,7 +57,11 @@ def unary_function(
         return Function(Code.CLAMP, 0.0, math.inf)
     if operator == "Clip":
         low, high = (*parameters, None, None)[:2]
-        return Function(Code.CLAMP, -math.inf if low is None else low, math.inf if high is None else high)
+        bounds = -math.inf if low is None else low, math.inf if high is None else high
+        # A NaN bound makes every result NaN. A clamp would ignore it, and HardSigmoid's formula does not.
+        return Function(Code.HARD_SIGMOID if any(map(math.isnan, bounds)) else Code.CLAMP, *bounds)
+    if operator in ("Elu", "Selu"):
+        return Function(Code.ELU, attributes["alpha"], attributes.get("gamma", 1.0))
     if operator == "Gelu" and attributes["approximate"] == "tanh":
         return Function(Code.GELU_TANH)
     return Function(UNARY[operator], attributes.get("alpha", 0.0), attributes.get("beta", 0.0))

@@ -92,8 +92,10 @@ def _normal_tail(z: Vector) -> Vector:
 
 @inline
 def gelu(x: Vector) -> Vector:
-    z = if_less(absolute(x), 6.0, absolute(x), 6.0)
-    return fma(0.0 - z, _normal_tail(z), if_less(x, 0.0, 0.0, x))
+    size = absolute(x)
+    z = if_less(size, 6.0, size, 6.0)
+    rectified = fma(x, 0.5, 0.5 * size)  # NaN at minus infinity, as the operator's own formula is.
+    return fma(0.0 - z, _normal_tail(z), rectified)
 
 
 @inline
@@ -156,7 +158,7 @@ def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
     if code == Code.SOFTSIGN:
         return x / (absolute(x) + 1.0)
     if code == Code.ELU:
-        return if_less(x, 0.0, _expm1_of_negative(x) * alpha, x)
+        return if_less(x, 0.0, _expm1_of_negative(x) * alpha, x) * beta
     return x * x * x
 
 
