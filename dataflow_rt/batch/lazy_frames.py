@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from dask.dataframe.extensions import make_array_nonempty
@@ -78,9 +79,21 @@ def _run_partition(
     tables = []
     for start in range(0, max(1, len(partition)), _ROWS_AT_A_TIME):
         rows = partition.iloc[start : start + _ROWS_AT_A_TIME]
-        batch = pa.RecordBatch.from_pydict({name: _to_arrow(rows[label]) for name, label in read})
-        tables.append(pipeline.process(batch).table)
+        tables.append(pipeline.process(_to_batch(rows, dict(read))).table)
     return _to_frame(concatenate(tables), partition, dict(kept), dict(dtypes))
+
+
+def _to_batch(rows: pd.DataFrame, read: dict[str, Any]) -> pa.RecordBatch:
+    arrays: dict[Any, pa.Array] = {}
+    labels, dtypes = rows.columns.tolist(), rows.dtypes.tolist()
+    # Numbers leave pandas a block at a time, since a Series for each column costs more than a small model.
+    for dtype in {dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype.kind in "biuf"}:
+        places = [place for place, own in enumerate(dtypes) if own == dtype]
+        for place, values in zip(places, rows.iloc[:, places].to_numpy().T, strict=True):
+            arrays[labels[place]] = pa.array(values, from_pandas=True)
+    return pa.RecordBatch.from_pydict(
+        {name: arrays[label] if label in arrays else _to_arrow(rows[label]) for name, label in read.items()}
+    )
 
 
 def _to_arrow(series: pd.Series) -> pa.Array:

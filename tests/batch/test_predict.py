@@ -72,6 +72,13 @@ def test_feature_columns_and_integer_results():
     pd.testing.assert_series_equal(best, pd.Series([1, None, 0], dtype="Int64", name="best"))
 
 
+def test_feature_columns_of_several_types_keep_their_order():
+    source = pd.DataFrame({"a": [1.0, 4], 7: [2, 5], "b": [3.0, 6], "c": pd.array([7, 8], "Int32")})
+    for names in (["b", "a", "a"], ["c", "7", "b"]):
+        y = dfrt.predict(linear(), dd.from_pandas(source, 1), inputs={"x": names}).compute()["y"]
+        assert y.tolist() == (source.rename(columns=str)[names].to_numpy(float) @ WEIGHTS).tolist()
+
+
 def test_cells_of_arrays_and_postprocess():
     with dask.config.set({"dataframe.convert-string": False}):
         frame = dd.from_pandas(pd.DataFrame({"x": [np.ones((1, 3)), None, np.zeros((1, 3))]}), npartitions=1)

@@ -74,6 +74,14 @@ def test_csv_that_cannot_be_read_names_the_cause(tmp_path, data, message):
         cells(tmp_path / "a.csv")
 
 
+def test_a_csv_column_may_have_any_name(tmp_path):
+    names = ["count_star()", "a.b", 'say "hi"', "it's", "*", "?", "#1", "select", "1"]
+    (tmp_path / "a.csv").write_text(
+        'count_star(),a.b,"say ""hi""",it\'s,*,?,#1,select,1\n0,1,2,3,4,5,6,7,8\n'
+    )
+    assert cells(tmp_path / "a.csv", names[::-1]) == {name: [str(at)] for at, name in enumerate(names)}
+
+
 def test_columns_that_differ_only_in_case_are_never_mistaken(tmp_path):
     (tmp_path / "a.csv").write_text("Text,text\nupper,lower\n")
     with pytest.raises(dfrt.InputError, match="has 'Text', 'text_1'"):
@@ -132,6 +140,17 @@ def test_a_damaged_json_line_is_one_bad_row(tmp_path, out):
         columns["error"][1:5], ["line 2 is not JSON", "line 4", "UTF-8", "null"], strict=True
     ):
         assert part in error
+
+
+def test_json_lines_keep_their_order_over_many_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_lines, "BATCH_BYTES", 400)
+    ids = [*range(100), None, *(f"n{row}" for row in range(100))]
+    (tmp_path / "a.jsonl").write_text(
+        "".join(f'{{"id": {json.dumps(x)}}}\n' if x != 50 else "{\n" for x in ids)
+    )
+    ids[50] = None
+    found = cells(tmp_path / "a.jsonl", ["id"], start=3)["id"]
+    assert [str(x) for x in found] == [str(x) for x in ids[3:]]
 
 
 def test_types_that_differ_between_files_are_widened(tmp_path, out, small_parts):

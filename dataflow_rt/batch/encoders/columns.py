@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dataflow_rt.batch.arrow import is_list, is_text, numpy_values, plain
+from dataflow_rt.batch.arrow import is_list, is_text, nested_array, numpy_values, plain
 from dataflow_rt.batch.encoders.base import Encoder
 from dataflow_rt.batch.groups import Arrays, Encoded, Group, reason
 from dataflow_rt.batch.header import Header
@@ -30,16 +30,13 @@ class ColumnEncoder(Encoder):
 
     def encode(self, rows: pa.RecordBatch) -> Encoded:
         try:
-            columns = {
-                name: [self._numbers(plain(rows[column]), self._layout.inputs[name]) for column in names]
-                for name, names in self._sources.items()
-            }
+            columns = {name: self._columns(rows, name) for name in self._sources}
         except pa.ArrowInvalid:  # Text that holds lists, or something that is no number.
             return _encode_by_row(rows, self._parse_row, self._layout, self.columns)
         encoded = Encoded()
         cells = {
-            name: [_Cells(array, column, encoded) for array, column in zip(columns[name], names, strict=True)]
-            for name, names in self._sources.items()
+            name: [_Cells(array, column, encoded) for column, array in parts]
+            for name, parts in columns.items()
         }
         good = np.delete(np.arange(len(rows)), list(encoded.errors))
         shapes = np.hstack([x.shapes for parts in cells.values() for x in parts])
@@ -51,6 +48,18 @@ class ColumnEncoder(Encoder):
             except InputError as cause:
                 encoded.errors.update(dict.fromkeys(members.tolist(), str(cause)))
         return encoded
+
+    def _columns(self, rows: pa.RecordBatch, name: str) -> list[tuple[str, pa.Array]]:
+        """An input's columns, by name. Plain features become one column of lists, which is far less work."""
+        names, slot = self._sources[name], self._layout.inputs[name]
+        arrays = [rows[column] for column in names]
+        type_ = arrays[0].type
+        is_plain = is_text(type_) or pa.types.is_floating(type_) or pa.types.is_integer(type_)
+        is_uniform = all(x.type == type_ and not x.null_count for x in arrays)
+        if names[1:] and is_plain and is_uniform and not _takes_text(slot):
+            values = numpy_values(self._numbers(pa.concat_arrays(arrays), slot))
+            return [(names[0], nested_array(values.reshape(len(names), len(rows)).T))]
+        return [(column, self._numbers(plain(x), slot)) for column, x in zip(names, arrays, strict=True)]
 
     def _parse_row(self, row: dict[str, Any]) -> Arrays:
         arrays = {}
@@ -64,7 +73,7 @@ class ColumnEncoder(Encoder):
     def _numbers(self, array: pa.Array, slot: Slot) -> pa.Array:
         if not is_text(array.type) or _takes_text(slot):
             return array
-        array = pc.utf8_trim_whitespace(array.cast(pa.large_string()))
+        array = pc.ascii_trim_whitespace(array.cast(pa.large_string()))
         if self._decimal_comma:  # A point then separates thousands, and must not pass for a decimal one.
             array = pc.replace_substring(pc.replace_substring(array, ".", "?"), ",", ".")
         # Through a float, a long integer would lose its last digits.
@@ -160,7 +169,7 @@ def _parse_text(text: str, decimal_comma: bool) -> Any:
     if decimal_comma and "[" not in text:
         text = text.replace(".", "?").replace(",", ".")
     try:
-        return json.loads(text.replace("True", "true").replace("False", "false"))
+        return json.loads(text.strip().replace("True", "true").replace("False", "false"))
     except ValueError:
         return float(text)
 

@@ -32,6 +32,15 @@ _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "enable_external_file_cache": False,
 }
+_OPTIONS: dict[str, Any] = {
+    "header": True,
+    "all_varchar": True,
+    "comment": "",
+    "allow_quoted_nulls": False,
+    "hive_partitioning": False,
+    "max_line_size": _LONGEST_LINE_BYTES,
+    "buffer_size": _LONGEST_LINE_BYTES,
+}
 
 
 class CsvReader(Reader):
@@ -41,29 +50,31 @@ class CsvReader(Reader):
         "and the separator with --separator"
     )
     # Fixed, since the first quoted cell may come after the sample that DuckDB looks at.
-    _dialect = MappingProxyType({"quotechar": '"', "escapechar": '"'})
+    _dialect = MappingProxyType({"quote": '"', "escape": '"'})
     _is_copied = False
+    _names: Sequence[str] = ()
 
     def inspect(self) -> tuple[Sequence[str], int]:
         with self.file.open() as stream:
             if not stream.read(1):  # As Spark writes for a partition with no rows.
                 return [], 0
         try:
-            names, rows = self._count()
+            rows = self._count()
         except duckdb.InvalidInputException as cause:
             if _UNDETECTED not in str(cause):
                 raise
             self._is_copied = True  # That evens out line ends, which DuckDB needs to be of one kind.
-            names, rows = self._count()
-        if len(names) == 1 and (uneven := self._uneven_line()):
+            rows = self._count()
+        if len(self._names) == 1 and (uneven := self._uneven_line()):
             self.advice = f". {uneven}{self.advice}"
-        return names, rows
+        return self._names, rows
 
     def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
-        with self._table() as table:
-            # By position, so that no name is ever part of a query.
-            places = ", ".join(f"#{table.columns.index(name) + 1}" for name in columns)
-            batches = table.project(places).to_arrow_reader(_BATCH_ROWS)
+        # By position, so that no name is ever part of a query.
+        places = ", ".join(f"#{self._names.index(name) + 1}" for name in columns)
+        with self._table() as (connection, table, parameters):
+            selected = connection.sql(f"select {places} from {table}", params=parameters)
+            batches = selected.to_arrow_reader(_BATCH_ROWS)
             yield from skipping((batch.rename_columns(list(columns)) for batch in batches), start)
 
     def explain(self, cause: Exception) -> str:
@@ -72,7 +83,7 @@ class CsvReader(Reader):
                 f"it is not in {self.file.reading.encoding or 'UTF-8'}; name its encoding with --encoding "
                 "(Excel saves cp1252, or utf-16 for Unicode text)"
             )
-        said = str(cause).removeprefix("Invalid Input Error: ").split("\nPossible")[0]
+        said = str(cause).removeprefix("Invalid Input Error: ").split("\nPossible")[0].split("\nLINE 1:")[0]
         if _UNDETECTED in said:
             said = self._uneven_line() or "Its separator and quoting could not be detected"
         return (
@@ -80,10 +91,12 @@ class CsvReader(Reader):
             "must be closed. --separator, --skip-rows and --encoding set what cannot be detected"
         )
 
-    def _count(self) -> tuple[Sequence[str], int]:
-        with self._table() as table:
+    def _count(self) -> int:
+        with self._table() as (connection, table, parameters):
             # Counting a column's cells, unlike counting rows, checks that they are well encoded.
-            return table.columns, table.aggregate("count(*), count(columns(*))").fetchall()[0][0]
+            result = connection.execute(f"select count(columns(*)), count(*) from {table}", parameters)
+            self._names = [name for name, *_ in result.description[:-1]]
+            return result.fetchall()[0][-1]
 
     def _uneven_line(self) -> str | None:
         """For a message. One such line makes DuckDB give up on the separator, and it does not say which."""
@@ -105,24 +118,19 @@ class CsvReader(Reader):
         return self.file.open("rt", compression="infer", encoding=self.file.reading.encoding or "utf-8")
 
     @contextmanager
-    def _table(self) -> Iterator[Any]:
+    def _table(self) -> Iterator[tuple[Any, str, list[Any]]]:
+        """A connection, and the file in SQL, with its parameters. DuckDB's `read_csv` method is slower."""
         reading = self.file.reading
-        given = {"sep": reading.separator, "skiprows": reading.skip_rows}
-        options = self._dialect | {name: value for name, value in given.items() if value is not None}
+        given = {"sep": reading.separator, "skip": reading.skip_rows}
+        options = (
+            _OPTIONS | self._dialect | {name: value for name, value in given.items() if value is not None}
+        )
         with ExitStack() as stack:
             connection: Any = stack.enter_context(duckdb.connect(config=_SETTINGS))
             connection.execute("set enable_progress_bar = false")
-            yield connection.read_csv(
-                glob.escape(stack.enter_context(self._readable(connection))),
-                header=True,
-                all_varchar=True,
-                comment="",
-                allow_quoted_nulls=False,
-                hive_partitioning=False,
-                max_line_size=_LONGEST_LINE_BYTES,
-                buffer_size=_LONGEST_LINE_BYTES,
-                **options,
-            )
+            path = glob.escape(stack.enter_context(self._readable(connection)))
+            slots = ", ".join(f"{name} = ?" for name in options)
+            yield connection, f"read_csv(?, {slots})", [path, *options.values()]
 
     @contextmanager
     def _readable(self, connection: Any) -> Iterator[str]:
@@ -153,5 +161,5 @@ class TsvReader(CsvReader):
             return super().inspect()
         except duckdb.InvalidInputException:
             self._is_copied = False
-            self._dialect = MappingProxyType({"sep": "\t", "quotechar": "", "escapechar": ""})
+            self._dialect = MappingProxyType({"sep": "\t", "quote": "", "escape": ""})
             return super().inspect()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +17,8 @@ from dataflow_rt.batch.sources.base import BATCH_BYTES, FAULT, Reader
 
 _LINES_FOR_NAMES = 10_000
 _LINES_FOR_TYPES = 16
+# Parsing takes longer than a small model does, so one thread would keep the lanes waiting.
+_PARSERS = 4
 
 
 class JsonLinesReader(Reader):
@@ -36,10 +39,14 @@ class JsonLinesReader(Reader):
     def batches(self, columns: Sequence[str], start: int) -> Iterator[pa.RecordBatch]:
         lines = islice(self._lines(), start, None)
         batch = None
-        while block := list(_some(lines)):
-            schema = (batch or _line_by_line(block[:_LINES_FOR_TYPES], columns)).schema.remove(len(columns))
-            batch = _all_at_once([line for _, line in block], schema) or _line_by_line(block, columns)
-            yield batch
+        with ThreadPoolExecutor(_PARSERS, "dataflow-rt-parse") as pool:
+            while blocks := [block for _ in range(_PARSERS) if (block := list(_some(lines)))]:
+                sample = batch or _line_by_line(blocks[0][:_LINES_FOR_TYPES], columns)
+                texts = ([line for _, line in block] for block in blocks)
+                parsed = pool.map(_all_at_once, texts, repeat(sample.schema.remove(len(columns))))
+                for block, whole in zip(blocks, parsed, strict=True):
+                    batch = whole or _line_by_line(block, columns)
+                    yield batch
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         encoding = self.file.reading.encoding or "utf-8-sig"
