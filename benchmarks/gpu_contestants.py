@@ -75,6 +75,14 @@ def _torch_function(case: Case, dtype: Any) -> tuple[Callable[..., Any], Callabl
     from benchmarks import networks
 
     module: Any = networks.build(MODELS[case.model], random_weights=True).module.to("cuda", dtype)
+
+    # Transformers run as bare layers, since the whole models turn to a slow attention under capture.
+    def classify_patches(images: Any) -> tuple[Any]:
+        hidden = module.vit.embeddings(images)
+        for layer in module.vit.layers:
+            hidden = layer(hidden)
+        return (module.classifier(module.vit.layernorm(hidden)[:, 0]),)
+
     if "pixel_values" in MODELS[case.model].inputs():
         module.to(memory_format=torch.channels_last)
 
@@ -83,9 +91,8 @@ def _torch_function(case: Case, dtype: Any) -> tuple[Callable[..., Any], Callabl
                 torch.from_numpy(inputs["pixel_values"]).cuda().to(dtype, memory_format=torch.channels_last)
             ]
 
-        return lambda images: (module(images).logits,), upload_images
+        return classify_patches if case.model == "vit" else lambda x: (module(x).logits,), upload_images
 
-    # The bare encoder, since the whole model turns to a slow attention under capture.
     def encode(ids: Any, types: Any, mask: Any = None) -> tuple[Any, ...]:
         hidden = module.embeddings(input_ids=ids, token_type_ids=types)
         mask = None if mask is None else mask.bool()[:, None, None, :]

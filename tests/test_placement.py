@@ -11,6 +11,7 @@ import pytest
 
 import dataflow_rt as dfrt
 from dataflow_rt.cli import main
+from dataflow_rt.lowering.lower import ready_to_place
 from dataflow_rt.lowering.reference import ReferenceFunction
 from dataflow_rt.passes.precision import narrow_storage
 from dataflow_rt.runtime import automatic
@@ -58,8 +59,6 @@ def test_a_node_comes_before_its_operator_and_that_before_the_default(pair, exec
 
 @pytest.mark.parametrize("seed", range(15))
 def test_any_placement_of_a_random_graph_is_right(seed, pair):
-    from dataflow_rt.lowering.lower import ready_to_place
-
     graph, rng = random_graph(seed), np.random.default_rng(seed)
     nodes = {op.name: pair[1] for op in ready_to_place(graph).operations if rng.random() < 0.5}
     inputs = random_inputs(graph, 3, seed)
@@ -185,8 +184,6 @@ def test_without_overlap_branches_stay_on_the_quicker_device():
 
 
 def test_narrow_storage_keeps_the_interface_and_leaves_large_weights_wide():
-    from dataflow_rt.lowering.lower import ready_to_place
-
     def body(b, x):
         return b.op("MatMul", x, normal(16, 4), name="usual"), b.op(
             "MatMul", x, normal(16, 4) * 1e6, name="large"
@@ -198,6 +195,24 @@ def test_narrow_storage_keeps_the_interface_and_leaves_large_weights_wide():
     dtypes = {op.name: op.outputs[0].type.dtype for op in narrowed.operations if op.type == "FullyConnected"}
     assert dtypes == {"usual": np.float16, "large": np.float32}
     assert_close(reference(narrowed, inputs), reference(graph, inputs), 2e-3)
+
+
+def test_a_sum_that_many_layers_add_to_is_not_narrowed():
+    def body(b, total):
+        for seed in range(3):
+            total = b.op(
+                "Add",
+                b.op("MatMul", b.op("Tanh", b.op("Mul", total, 1e-6)), normal(16, 16, seed=seed)),
+                total,
+            )
+        return total
+
+    inputs = {"x": 1e5 + normal(3, 16)}  # Beyond float16's range, and far beyond its digits.
+    graph = graph_of(body, **inputs)
+    narrowed = narrow_storage(ready_to_place(graph), np.dtype(np.float16))
+    layers = [op for op in narrowed.operations if op.type == "FullyConnected"]
+    assert [op.operands[1].type.dtype for op in layers] == [np.float16] * 3
+    assert_close(reference(narrowed, inputs), reference(graph, inputs), 1e-6)
 
 
 @pytest.mark.parametrize("backends", ["cuda", ["cuda", "cpu"]])

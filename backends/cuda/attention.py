@@ -1,4 +1,4 @@
-"""Kernel generators for attention: one kernel in 16 bits, and otherwise two products and a softmax."""
+"""Kernel generators for attention: one kernel for usual heads, and otherwise two products and a softmax."""
 
 from __future__ import annotations
 
@@ -30,8 +30,15 @@ _LEAST_KEYS_FOR_CUDNN = 256
 def is_fusable(operation: Operation) -> bool:
     q, _, v = (operand.type for operand in operation.operands[:3])
     depth = q.shape[-1]
-    is_narrow = q.dtype is not None and q.dtype.name in PTX_TYPES and card().capability >= 80
-    return is_narrow and q.rank <= 4 and depth == v.shape[-1] and depth in range(16, 129, 16)
+    if q.dtype is None or q.rank > 4 or depth != v.shape[-1] or depth not in range(16, 129, 16):
+        return False
+    return card().capability >= 80 and _shared_bytes(q.dtype, int(depth)) < card().most_shared_bytes - 2048
+
+
+def _shared_bytes(dtype: np.dtype, depth: int) -> int:
+    """Queries, and two pairs of keys and values. In float32: one pair, and the softmax's shares."""
+    tile = _TILE * (depth * dtype.itemsize + 16)
+    return 3 * tile + _TILE * (_TILE + 8) * 4 if dtype == np.float32 else 5 * tile
 
 
 def generate_fused(site: Site) -> None:
@@ -61,10 +68,11 @@ def _candidates(
 ) -> list[Candidate]:
     batch, heads, queries, depth = q.shape
     source = kernel_source(
-        "tensor_cores",
-        "attention",
+        "tiles",
+        "attention_frame",
+        *(["float_attention"] if q.dtype == np.float32 else ["tensor_cores", "attention"]),
         T=C_TYPES[q.dtype],
-        PTX_TYPE=PTX_TYPES[q.dtype.name],
+        PTX_TYPE=f'"{PTX_TYPES[q.dtype.name]}"',
         DEPTH=depth,
         MASK=0 if mask is None else 2 if mask.strides[2] else 1,
         MASK_TYPE=C_TYPES[(mask or q).dtype],
@@ -72,13 +80,13 @@ def _candidates(
     strides = [*(stride for x in (q, k, v, y) for stride in x.strides[:3]), *(mask or q).strides]
     numbers = [heads, queries, k.shape[2], float_word(scale), nan_to_zero, *strides]
     grid = (batch * heads * blocks_for(queries, _TILE), 1)
-    kernel = Kernel(source, grid, (_THREADS, 1), numbers, 5 * _TILE * (depth + 8) * 2)
+    kernel = Kernel(source, grid, (_THREADS, 1), numbers, _shared_bytes(q.dtype, depth))
     ours = Candidate("ours", picking(kernel, range(5)))
     # cuDNN gives zeros for a row that a finite mask hides wholly, where the definition gives the mean.
     is_shared = any(
         size > 1 and not stride for x in (q, k, v) for size, stride in zip(x.shape, x.strides, strict=True)
     )
-    if mask or nan_to_zero or is_shared or k.shape[2] < _LEAST_KEYS_FOR_CUDNN:
+    if mask or nan_to_zero or is_shared or q.dtype == np.float32 or k.shape[2] < _LEAST_KEYS_FOR_CUDNN:
         return [ours]
     from dataflow_rt.backends.cuda.cudnn_graphs import attentions
 

@@ -48,6 +48,7 @@ class Gemm:
         has_bias: bool = False,
         has_residual: bool = False,
         has_relu: bool = False,
+        sum_dtype: np.dtype | None = None,
     ) -> None:
         self._has_bias, self._has_residual = has_bias, has_residual
         self._lock = Lock()  # The bias's address is part of the description.
@@ -59,7 +60,8 @@ class Gemm:
         epilogue = "_".join(["RELU"] * has_relu + ["BIAS"] * has_bias) or "DEFAULT"
         self._describe("EPILOGUE", lt.Epilogue[epilogue], "u4")
         y = Matrices(x.rows, w.columns, w.columns, 1, x.stack, x.rows * w.columns)
-        self._w, self._x, self._y = (self._layout(dtype, matrices) for matrices in (w, x, y))
+        self._w, self._x = self._layout(dtype, w), self._layout(dtype, x)
+        self._y = self._layout(dtype if sum_dtype is None else sum_dtype, y)
 
     def candidates(self) -> list[Candidate]:
         preference = lt.matmul_preference_create()

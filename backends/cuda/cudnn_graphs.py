@@ -40,12 +40,14 @@ def convolutions(product: Product, most: int, last_resort: bool = False) -> list
     """They apply no activation but ReLU. Only a last resort may be slow, or take seconds to compile."""
     graph = _new_graph(product.dtype)
 
-    def laid_out(shape: Sequence[int]) -> Tensor:
+    def laid_out(shape: Sequence[int], dtype: np.dtype = product.sum_dtype) -> Tensor:
         order = (0, len(shape) - 1, *range(1, len(shape) - 1))
-        return Tensor.contiguous("", product.dtype, shape).transposed(order)
+        return Tensor.contiguous("", dtype, shape).transposed(order)
 
     window = product.window
-    tensors = {X: _input(graph, laid_out(product.x)), W: _input(graph, laid_out(product.w))}
+    tensors = {
+        at: _input(graph, laid_out(shape, product.dtype)) for at, shape in ((X, product.x), (W, product.w))
+    }
     y = graph.conv_fprop(
         image=tensors[X],
         weight=tensors[W],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Product:
     has_residual: bool
     activation: Activation | None
     has_constant_weights: bool
+    sum_dtype: np.dtype
+    """That of the bias, the residual and the result."""
 
     @property
     def w(self) -> tuple[int, ...]:
@@ -57,6 +59,17 @@ class Product:
         window = self.window
         is_pointwise = {*window.kernel, *window.strides, self.group} == {1}
         return is_pointwise and not any((*window.pads_before, *window.pads_after))
+
+    @property
+    def bare(self) -> Product:
+        return replace(self, has_bias=False, has_residual=False, activation=None)
+
+    @property
+    def geometry(self) -> list[int]:
+        """The window, as kernels' `Axis` structures."""
+        window = self.window
+        axes = (window.output, window.kernel, window.strides, window.dilations, window.pads_before)
+        return [int(number) for axis in zip(*axes, strict=True) for number in axis]
 
     @property
     def has_relu(self) -> bool:

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from dataflow_rt.backends.cuda import hopper
+from dataflow_rt.backends.cuda import float_product, hopper
 from dataflow_rt.backends.cuda.compiling import kernel_source
 from dataflow_rt.backends.cuda.cublas import Gemm
+from dataflow_rt.backends.cuda.epilogue import finishing_pass
 from dataflow_rt.backends.cuda.expressions import C_TYPES
 from dataflow_rt.backends.cuda.functions import Launched
-from dataflow_rt.backends.cuda.launching import Kernel, blocks_for, in_turn, index_type, picking
-from dataflow_rt.backends.cuda.loops import Read, loop_launch
+from dataflow_rt.backends.cuda.launching import Kernel, blocks_for, in_turn, index_type
 from dataflow_rt.backends.cuda.memory import LEAST_ALIGNMENT
 from dataflow_rt.backends.cuda.pooling import channels_last, is_dense
-from dataflow_rt.backends.cuda.problems import BIAS, RESIDUAL, Candidate, Matrices, Product, Y
+from dataflow_rt.backends.cuda.problems import Candidate, Matrices, Product
 from dataflow_rt.backends.cuda.rewriting import is_stem
 from dataflow_rt.backends.cuda.tuning import emit_fastest
 from dataflow_rt.backends.cuda.weights import Weights
 from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.ops.convolution import convolution_window
-from dataflow_rt.ops.fused import ElementStep
 from dataflow_rt.ops.windows import Window, extent, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor, contiguous_strides, merge_axes
 
@@ -96,6 +95,7 @@ class Products:
     ) -> None:
         bias = site.input(2, fits=is_dense) if site.has_input(2) else None
         residual = site.input(3, order, is_dense) if site.has_input(3) else None
+        y = site.output(0, order, is_dense)
         product = Product(
             w.dtype,
             self.allows_tf32,
@@ -107,8 +107,8 @@ class Products:
             residual is not None,
             attributes["activation"],
             all(tensor.buffer.constant is not None for tensor in (w, bias) if tensor),
+            y.dtype,
         )
-        y = site.output(0, order, is_dense)
         emit_fastest(site, product, partial(candidates_for, product), [x, w, bias, residual], y)
 
     def _fold(self, site: Site, window: Window) -> tuple[Tensor, Tensor, Window]:
@@ -149,9 +149,10 @@ def _folded(window: Window, w: np.ndarray) -> np.ndarray:
 
 
 def candidates_for(product: Product) -> list[Candidate]:
-    found = hopper.products(product)  # First, so that these compile while the libraries start.
+    # First, so that these compile while the libraries start.
+    found = hopper.products(product) + float_product.products(product)
     fused = product if product.has_relu else replace(product, activation=None)
-    bare = replace(fused, has_bias=False, has_residual=False, activation=None)
+    bare = product.bare
     library = _finished(_from_library(fused), fused, product)
     # Depthwise convolutions have quick kernels only without an epilogue.
     if fused != bare and (not library or product.group > 1):
@@ -165,7 +166,7 @@ def _from_library(product: Product, last_resort: bool = False) -> list[Candidate
         x, w = Matrices(product.rows, depth, depth, 1), Matrices(depth, product.filters, 1, depth)
         w = w if depth > 1 else Matrices(1, product.filters, product.filters, 1)
         epilogue = (product.has_bias, product.has_residual, product.has_relu)
-        return Gemm(product.dtype, product.allows_tf32, x, w, *epilogue).candidates()
+        return Gemm(product.dtype, product.allows_tf32, x, w, *epilogue, product.sum_dtype).candidates()
     from dataflow_rt.backends.cuda.cudnn_graphs import convolutions
 
     return convolutions(product, _CUDNN_PLANS, last_resort)
@@ -175,16 +176,7 @@ def _finished(candidates: Sequence[Candidate], done: Product, wanted: Product) -
     """Each followed by a pass over the result that applies what it leaves out."""
     if done == wanted or not candidates:
         return list(candidates)
-    y = Tensor.contiguous("", wanted.dtype, (wanted.rows, wanted.filters))
-    terms = {Y: y}
-    if wanted.has_bias and not done.has_bias:
-        terms[BIAS] = y.narrowed(0, 0, 1)
-    if wanted.has_residual and not done.has_residual:
-        terms[RESIDUAL] = y
-    steps = [ElementStep("Sum", {}, tuple(range(len(terms))))]
-    if wanted.activation and not done.activation:
-        steps.append(ElementStep("Activation", {"activation": wanted.activation}, (len(terms),)))
-    epilogue = picking(loop_launch(list(map(Read, terms.values())), steps, y), [*terms, Y])
+    epilogue = finishing_pass(done, wanted)
     return [c._replace(name=f"{c.name} and a pass", launch=in_turn(c.launch, epilogue)) for c in candidates]
 
 

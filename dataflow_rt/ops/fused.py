@@ -95,10 +95,17 @@ def _fully_connected_shape(
     return with_residual((*x.shape[:-1], w.shape[1]), residual)
 
 
+def _fully_connected_dtype(x: TensorType, w: TensorType, *addends: TensorType | None) -> Any:
+    """A product of 16-bit floats may be added to float32, and then gives that."""
+    factors, sums = common_dtype(x, w), common_dtype(*addends)
+    widens = factors is not None and "float16" in factors.name and sums == "float32"
+    return sums if widens else common_dtype(x, w, *addends)
+
+
 @operator(
     "FullyConnected",
     shape=_fully_connected_shape,
-    dtype=common_dtype,
+    dtype=_fully_connected_dtype,
     rows=lambda axes, x, *_: axes[0] not in (None, x.rank - 1) and _parameters_are_shared(axes),
     flops=lambda x, *_: 2 * x.shape[-1],
 )

@@ -46,6 +46,18 @@ def dense_case(x, width, activation=None, residual=False):
     return body, {"x": normal(*x)} | ({"r": normal(*x[:-1], width)} if residual else {})
 
 
+def running_sum_case(x):
+    """Two layers of one shape, whose residuals are float32 at every precision."""
+
+    def body(b, total):
+        for _ in range(2):
+            y = b.op("MatMul", b.op("Tanh", total), weights(x[-1], x[-1]).T)
+            total = b.op("Add", b.op("Add", y, normal(x[-1])), total)
+        return total
+
+    return body, {"x": normal(*x)}
+
+
 PRODUCTS = {
     "stem": conv_case((2, 3, 37, 41), 64, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3)),
     "patches": conv_case((2, 3, 32, 48), 72, (16, 16), None, strides=(16, 16)),
@@ -63,6 +75,8 @@ PRODUCTS = {
     "volume": conv_case((2, 6, 5, 6, 7), 8, (2, 3, 3), pads=(1, 0, 1, 0, 1, 1)),
     "gelu": dense_case((2, 77, 384), 520, "Gelu"),
     "deep": dense_case((70, 2056), 96, residual=True),
+    "running sum": running_sum_case((2, 77, 520)),
+    "long running sum": running_sum_case((20000, 264)),
     "one row": dense_case((1, 512), 1000, "Tanh"),
     "odd": dense_case((5, 33), 7, "Relu", residual=True),
     "one column": dense_case((5, 1), 1),

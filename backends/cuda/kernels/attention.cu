@@ -1,30 +1,4 @@
-// Attention in one pass, with a running softmax. A block takes 64 queries of one head, 16 to a warp, and
-// walks the keys 64 at a time. MASK is 0 for none, 1 for one that all queries share, and 2 for any.
-
-constexpr int TILE = 64, THREADS = 128;
-constexpr int PITCH = DEPTH + 8;  // The padding spreads the rows over the banks of shared memory.
-
-struct Strides { int64 batch, head, position; };
-struct Arguments {
-    T *q, *k, *v;
-    MASK_TYPE* mask;
-    T* y;
-    void* fault;
-    int64 heads, queries, keys, scale, nan_to_zero;
-    Strides of_q, of_k, of_v, of_y, of_mask;
-    int64 mask_step;
-};
-
-// Rows past `count` become zeros.
-INLINE void fetch_tile(T* tile, const T* from, int64 stride, int first, int count) {
-    UNROLLED for (int i = 0; i < TILE * DEPTH / 8 / THREADS; i++) {
-        const int piece = i * THREADS + threadIdx.x, row = piece / (DEPTH / 8), column = piece % (DEPTH / 8) * 8;
-        const bool inside = first + row < count;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(tile + row * PITCH + column)),
-                     "l"(from + (inside ? first + row : 0) * stride + column), "r"(inside ? 16 : 0)
-                     : "memory");
-    }
-}
+// Attention on tensor cores, for 16-bit types.
 
 #define LOAD_MATRICES(r, from, how) \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
@@ -40,24 +14,22 @@ INLINE void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b0, u
 extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : DEPTH > 32 ? 4 : 5) run(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(16) T tiles[];  // The queries, and then two pairs of keys and values.
     const int queries = a.queries, keys = a.keys, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const unsigned blocks_per_head = (queries + TILE - 1) / TILE, heads = a.heads;
-    const int first_query = blockIdx.x % blocks_per_head * TILE;
-    const int head = blockIdx.x / blocks_per_head % heads, batch = blockIdx.x / blocks_per_head / heads;
-    auto start = [&](const Strides& strides) { return batch * strides.batch + head * strides.head; };
+    const Place place(a);
+    const int first_query = place.first_query;
     auto keys_of = [&](int first) { return tiles + (1 + first / TILE % 2 * 2) * TILE * PITCH; };
     auto fetch_keys = [&](int first) {
         if (first < keys) {
-            fetch_tile(keys_of(first), a.k + start(a.of_k), a.of_k.position, first, keys);
-            fetch_tile(keys_of(first) + TILE * PITCH, a.v + start(a.of_v), a.of_v.position, first, keys);
+            fetch_tile(keys_of(first), a.k + place.start(a.of_k), a.of_k.position, first, keys);
+            fetch_tile(keys_of(first) + TILE * PITCH, a.v + place.start(a.of_v), a.of_v.position, first, keys);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
     // What is added to all the scores of one key. Keys past the end get no share.
     __shared__ __align__(8) float of_keys[2][TILE];
-    const MASK_TYPE* const mask = a.mask + start(a.of_mask);
+    const MASK_TYPE* const mask = a.mask + place.start(a.of_mask);
     auto added_to = [&](int key) { return key >= keys ? -INFINITE : MASK == 1 ? widen(mask[key * a.mask_step]) : 0.f; };
     wait_for_inputs();
-    fetch_tile(tiles, a.q + start(a.of_q), a.of_q.position, first_query, queries);
+    fetch_tile(tiles, a.q + place.start(a.of_q), a.of_q.position, first_query, queries);
     fetch_keys(0);
     if (threadIdx.x < TILE) of_keys[0][threadIdx.x] = added_to(threadIdx.x);
 
@@ -68,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : DEPTH > 3
     for (int first = 0; first < keys; first += TILE) {
         fetch_keys(first + TILE);
         const float added_next = threadIdx.x < TILE ? added_to(first + TILE + threadIdx.x) : 0;
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
+        wait_for_copies<1>();
         __syncthreads();
 
         const T *k = keys_of(first), *v = k + TILE * PITCH;
@@ -135,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DEPTH > 64 ? 2 : DEPTH > 3
         const int piece = i * 32 + lane, row = piece / (DEPTH / 8), column = piece % (DEPTH / 8) * 8;
         const int query = first_query + warp * 16 + row;
         if (query < queries)
-            *(uint4*)(a.y + start(a.of_y) + query * a.of_y.position + column) =
+            *(uint4*)(a.y + place.start(a.of_y) + query * a.of_y.position + column) =
                 *(uint4*)(own_rows + row * PITCH + column);
     }
 }

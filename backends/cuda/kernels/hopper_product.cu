@@ -1,22 +1,24 @@
 // y = activation(x * w + bias + residual) on Hopper, where x is a matrix or an image that the copy engine unfolds.
 //
 // Two warps feed a ring of stages in shared memory, and WARPGROUPS groups of four warps multiply from it.
-// A tile's last stage carries its residual in and its result out. A block takes every gridDim.x-th tile, or,
-// where tiles are few, the gridDim.y blocks of a cluster share the depth of one.
+// A tile's last stage carries its residual in and its result out, unless those are WIDE, as float32 is too
+// large for a stage. A block takes every gridDim.x-th tile, or, where tiles are few, the gridDim.y blocks of
+// a cluster share the depth of one.
 
-constexpr int TILE_M = 64 * WARPGROUPS, TILE_K = 64, CONSUMERS = 128 * WARPGROUPS;
-constexpr int X_BYTES = TILE_M * TILE_K * 2, STAGE_BYTES = X_BYTES + TILE_N * TILE_K * 2;
+constexpr int TILE_M = 64 * WARPGROUPS, ROW_BYTES = 128, TILE_K = ROW_BYTES / sizeof(T), CONSUMERS = 128 * WARPGROUPS;
+constexpr int X_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = X_BYTES + TILE_N * ROW_BYTES;
 // Results move in boxes whose rows are no longer than the swizzle.
 constexpr int BOX_N = TILE_N < 64 ? TILE_N : 64, BOX_ROW_BYTES = BOX_N * 2, BOX_BYTES = TILE_M * BOX_ROW_BYTES;
 static_assert(TILE_M * TILE_N * 2 <= STAGE_BYTES, "a tile's result must fit a stage");
 
 struct alignas(64) TensorMap { int64 opaque[16]; };
-struct Axis { int64 output, kernel, stride, dilation, before; };
 struct Arguments {
     TensorMap x, w, residual, y;
     const unsigned* bias;
+    const float* wide_residual;
+    float* wide_y;
     void* fault;
-    int64 tiles, tiles_across, filters, channels, depth, stages, has_residual, unfolds;
+    int64 tiles, tiles_across, rows, filters, channels, depth, stages, has_residual, unfolds;
     Axis down, across;
 };
 
@@ -62,9 +64,10 @@ struct Ring {
     INLINE unsigned full() const { return barriers + stage * 16; }
     INLINE unsigned empty() const { return full() + 8; }
     INLINE void advance() { if (++stage == count) stage = 0, phase ^= 1; }
+    INLINE void pass_result() { if (!WIDE) advance(); }
 };
 
-// A place along the depth: 64 channels of one tap.
+// A place along the depth: TILE_K channels of one tap.
 struct Cursor {
     int channel, tap, across, down;
     INLINE Cursor(const Arguments& a, int step) {
@@ -81,7 +84,7 @@ struct Cursor {
 
 // Weights are constants, so this warp runs ahead while the kernel before is still at work.
 INLINE void feed_weights(const Arguments& a, Ring ring, int first_step, int steps) {
-    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
+    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.pass_result()) {
         const int n = tile % (int)a.tiles_across * TILE_N;
         Cursor at(a, first_step);
         for (int step = 0; step < steps; step++, at.advance(a), ring.advance()) {
@@ -90,6 +93,7 @@ INLINE void feed_weights(const Arguments& a, Ring ring, int first_step, int step
             expect(ring.full(), STAGE_BYTES - X_BYTES);
             load_box(ring.data() + X_BYTES, a.w, at.tap * (int)a.channels + at.channel, n, ring.full());
         }
+        if (WIDE) continue;
         wait(ring.empty(), ring.phase ^ 1);
         if (is_elected()) arrive(ring.full());
     }
@@ -98,11 +102,11 @@ INLINE void feed_weights(const Arguments& a, Ring ring, int first_step, int step
 template <bool UNFOLDS> INLINE void feed_inputs(const Arguments& a, Ring ring, int first_step, int steps) {
     if (is_elected()) {
         asm volatile("prefetch.tensormap [%0];" ::"l"(&a.x));
-        asm volatile("prefetch.tensormap [%0];" ::"l"(&a.y));
-        if (a.has_residual) asm volatile("prefetch.tensormap [%0];" ::"l"(&a.residual));
+        if (!WIDE) asm volatile("prefetch.tensormap [%0];" ::"l"(&a.y));
+        if (!WIDE && a.has_residual) asm volatile("prefetch.tensormap [%0];" ::"l"(&a.residual));
     }
     const Cursor first(a, first_step);
-    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
+    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.pass_result()) {
         const int m = tile / (int)a.tiles_across * TILE_M, n = tile % (int)a.tiles_across * TILE_N;
         const int line = m / (int)a.across.output, image = line / (int)a.down.output;
         const int left = (m - line * (int)a.across.output) * (int)a.across.stride - (int)a.across.before;
@@ -122,7 +126,7 @@ template <bool UNFOLDS> INLINE void feed_inputs(const Arguments& a, Ring ring, i
                              "r"(ring.full()), "h"((unsigned short)(at.across * (int)a.across.dilation)),
                              "h"((unsigned short)(at.down * (int)a.down.dilation)) : "memory");
         }
-        if (blockIdx.y) return;
+        if (WIDE || blockIdx.y) continue;
         wait(ring.empty(), ring.phase ^ 1);
         if (!is_elected()) continue;
         expect(ring.full(), a.has_residual ? TILE_M * TILE_N * 2 : 0);
@@ -132,15 +136,22 @@ template <bool UNFOLDS> INLINE void feed_inputs(const Arguments& a, Ring ring, i
     }
 }
 
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Keeps the compiler from moving other uses of the sums among the tensor cores' own.
+INLINE void settle(float (&sums)[TILE_N / 2]) {
+    UNROLLED for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
 // A lone warpgroup keeps one step in flight. Two cover for each other, and give their stages back sooner.
 INLINE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int warp, int steps) {
     constexpr int IN_FLIGHT = WARPGROUPS == 1;
     unsigned previous = 0;
+    __builtin_assume(steps > 0);
     for (int step = 0; step < steps; step++, ring.advance()) {
-        const auto x = describe(ring.data() + warp / 4 * 64 * TILE_K * 2), w = describe(ring.data() + X_BYTES);
+        const auto x = describe(ring.data() + warp / 4 * 64 * ROW_BYTES), w = describe(ring.data() + X_BYTES);
         wait(ring.full(), ring.phase);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-        UNROLLED for (int k = 0; k < TILE_K / 16; k++) WGMMA(sums, x + 2 * k, w + 2 * k);
+        wgmma_fence();
+        UNROLLED for (int k = 0; k < ROW_BYTES / 32; k++) WGMMA(sums, x + 2 * k, w + 2 * k);
         asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(IN_FLIGHT) : "memory");
         if (step >= IN_FLIGHT && threadIdx.x % 32 == 0) arrive(IN_FLIGHT ? previous : ring.empty());
         previous = ring.empty();
@@ -149,7 +160,7 @@ INLINE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int warp, int steps)
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         if (threadIdx.x % 32 == 0) arrive(previous);
     }
-    UNROLLED for (int i = 0; i < TILE_N / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
+    settle(sums);
 }
 
 // The other blocks of a cluster send their sums to the first, which adds them in a fixed order.
@@ -182,6 +193,62 @@ template <bool RESIDUAL> INLINE void finish(const float (&sums)[TILE_N / 2], con
     }
 }
 
+INLINE void make_tile(const Arguments& a, Ring& ring, unsigned arrived, int warp, int steps, int m, int n) {
+    unsigned bias[TILE_N / 8];
+    UNROLLED for (int j = 0; j < TILE_N / 8; j++)
+        bias[j] = a.bias && n + j * 8 < (int)a.filters ? a.bias[n / 2 + j * 4 + threadIdx.x % 4] : 0;
+    float sums[TILE_N / 2] = {};
+    multiply(sums, ring, warp, steps);
+    if (gridDim.y > 1) combine(sums, ring.memory + ring.count * STAGE_BYTES, arrived);
+    if (blockIdx.y) return;
+
+    wait(ring.full(), ring.phase);
+    a.has_residual ? finish<true>(sums, bias, ring.data()) : finish<false>(sums, bias, ring.data());
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if (is_elected()) {  // Each warp stores its own 16 rows, and so waits for no other.
+        const int row = warp * 16;
+        UNROLLED for (int box = 0; box < TILE_N / BOX_N; box++)
+            asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                         ::"l"(&a.y), "r"(n + box * BOX_N), "r"(m + row),
+                         "r"(ring.data() + box * BOX_BYTES + row * BOX_ROW_BYTES) : "memory");
+        asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+        arrive(ring.empty());
+    }
+    __syncwarp();
+}
+
+// Calls `use` with each pair of this thread's sums that lies in the result, and the pair's row and column.
+template <class Use> INLINE void each_pair(const Arguments& a, float (&sums)[TILE_N / 2], int m, int n, Use use) {
+    UNROLLED for (int lower = 0; lower < 2; lower++) UNROLLED for (int j = 0; j < TILE_N / 8; j++) {
+        const int row = m + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + lower * 8, column = n + threadIdx.x % 4 * 2 + j * 8;
+        if (row < (int)a.rows && column < (int)a.filters) use(sums[4 * j + 2 * lower], sums[4 * j + 2 * lower + 1], row, column);
+    }
+}
+
+// The sums start from the residual, which so arrives while the first stages do.
+INLINE void make_wide_tile(const Arguments& a, Ring& ring, unsigned arrived, int warp, int steps, int m, int n) {
+    float sums[TILE_N / 2] = {};
+    if (a.has_residual && !blockIdx.y) {
+        wait_for_inputs();
+        each_pair(a, sums, m, n, [&](float& low, float& high, int row, int column) {
+            const float2 pair = *(float2*)(a.wide_residual + row * a.filters + column);
+            low = pair.x, high = pair.y;
+        });
+    }
+    multiply(sums, ring, warp, steps);
+    if (gridDim.y > 1) combine(sums, ring.memory + ring.count * STAGE_BYTES, arrived);
+    if (blockIdx.y) return;
+    if (a.bias)
+        each_pair(a, sums, m, n, [&](float& low, float& high, int, int column) {
+            const float2 pair = *(float2*)(a.bias + column);
+            low += pair.x, high += pair.y;
+        });
+    each_pair(a, sums, m, n, [&](float low, float high, int row, int column) {
+        *(float2*)(a.wide_y + row * a.filters + column) = {activate(low), activate(high)};
+    });
+}
+
 extern "C" __global__ void __launch_bounds__(CONSUMERS + 64, 2) run(const __grid_constant__ Arguments a) {
     extern __shared__ char memory[];
     __shared__ int64 barriers[2 * MOST_STAGES + 1];
@@ -201,29 +268,9 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + 64, 2) run(const __grid
     if (warp > CONSUMERS / 32) return feed_weights(a, ring, first_step, steps);
     if (warp == CONSUMERS / 32)
         return a.unfolds ? feed_inputs<true>(a, ring, first_step, steps) : feed_inputs<false>(a, ring, first_step, steps);
-    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.advance()) {
+    for (int tile = blockIdx.x; tile < (int)a.tiles; tile += gridDim.x, ring.pass_result()) {
         const int m = tile / (int)a.tiles_across * TILE_M, n = tile % (int)a.tiles_across * TILE_N;
-        unsigned bias[TILE_N / 8];
-        UNROLLED for (int j = 0; j < TILE_N / 8; j++)
-            bias[j] = a.bias && n + j * 8 < (int)a.filters ? a.bias[n / 2 + j * 4 + threadIdx.x % 4] : 0;
-        float sums[TILE_N / 2] = {};
-        multiply(sums, ring, warp, steps);
-        if (gridDim.y > 1) combine(sums, ring.memory + ring.count * STAGE_BYTES, arrived);
-        if (blockIdx.y) return;
-
-        wait(ring.full(), ring.phase);
-        a.has_residual ? finish<true>(sums, bias, ring.data()) : finish<false>(sums, bias, ring.data());
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        __syncwarp();
-        if (is_elected()) {  // Each warp stores its own 16 rows, and so waits for no other.
-            const int row = warp * 16;
-            UNROLLED for (int box = 0; box < TILE_N / BOX_N; box++)
-                asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                             ::"l"(&a.y), "r"(n + box * BOX_N), "r"(m + row),
-                             "r"(ring.data() + box * BOX_BYTES + row * BOX_ROW_BYTES) : "memory");
-            asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-            arrive(ring.empty());
-        }
-        __syncwarp();
+        if constexpr (WIDE) make_wide_tile(a, ring, arrived, warp, steps, m, n);
+        else make_tile(a, ring, arrived, warp, steps, m, n);
     }
 }
