@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, deque
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from dataflow_rt.batch.arrow import numpy_values
-from dataflow_rt.batch.output import Output
+from dataflow_rt.batch.output import Output, Part, as_parquet
 from dataflow_rt.batch.schemas import ERROR, concatenate
 from dataflow_rt.errors import InputError
+from dataflow_rt.options import usable_cores
 
 COMMIT_SECONDS = 2.0
 PART_BYTES = 16 << 20
 TRIAL_ROWS = 32
+# One core makes Parquet more slowly than a GPU makes embeddings. Each part in the making takes memory.
+PARTS_AHEAD = min(usable_cores() // 4, 4)
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,10 @@ class _Finished:
 class Committer:
     """A chunk waits briefly for its neighbours, and each unbroken run of chunks becomes one part."""
 
-    def __init__(self, output: Output, gaps: list[range], on_trial: bool) -> None:
+    def __init__(self, output: Output, gaps: list[range], on_trial: bool, pool: Executor) -> None:
         self._output = output
+        self._pool = pool
+        self._making: deque[Future[tuple[Part, pa.Buffer]]] = deque()
         self._waiting: dict[int, _Finished] = {}
         # On trial, rows are judged in source order, and no failure is written until a good row is seen.
         self._unjudged = list(gaps) if on_trial else []
@@ -51,10 +57,19 @@ class Committer:
             age = time.monotonic() - min(chunk.at for chunk in chunks)
             due = everything or age >= COMMIT_SECONDS or sum(x.table.nbytes for x in chunks) >= PART_BYTES
             if due and not (self._unjudged and run[-1] >= self._unjudged[0].start):
-                # Forgotten first: after an interrupt, a part that may be on disk is never written again.
                 for start in run:
                     del self._waiting[start]
-                self._output.commit(run[0], concatenate([chunk.table for chunk in chunks]))
+                table = self._output.conformed(concatenate([chunk.table for chunk in chunks]))
+                self._making.append(self._pool.submit(as_parquet, run[0], table))
+                self._write_made(PARTS_AHEAD)
+        self._write_made(0 if everything else PARTS_AHEAD)
+
+    def _write_made(self, most_left: int) -> None:
+        while self._making and (len(self._making) > most_left or self._making[0].done()):
+            made = self._making[0].result()
+            # Forgotten first: after an interrupt, a part that may be on disk is never written again.
+            self._making.popleft()
+            self._output.commit(*made)
 
     def _runs(self) -> list[list[int]]:
         runs: list[list[int]] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -119,7 +120,7 @@ def _run(
 ) -> list[tuple[int, str]]:
     """The first few errors."""
     from dataflow_rt.batch.chunks import FIRST_ROWS, Chunker
-    from dataflow_rt.batch.commits import Committer
+    from dataflow_rt.batch.commits import PARTS_AHEAD, Committer
     from dataflow_rt.batch.driver import Driver
     from dataflow_rt.batch.lanes import thread_lanes
     from dataflow_rt.batch.progress_bar import showing_progress
@@ -134,7 +135,11 @@ def _run(
     window = model.engine.crossing and plan.encoder.window()
     chunker = Chunker(source, plan.columns, gaps, window // 4 if window else FIRST_ROWS)
     done, bad = source.rows - chunker.remaining, sum(part.bad for part in output.parts.values())
-    committer = Committer(output, gaps, on_trial=done == bad and not keep_going)
-    with opening as lanes, showing_progress(source.rows, done, bad, shown) as progress:
+    with (
+        opening as lanes,
+        ThreadPoolExecutor(max(1, PARTS_AHEAD), "dataflow-rt-parquet") as pool,
+        showing_progress(source.rows, done, bad, shown) as progress,
+    ):
+        committer = Committer(output, gaps, done == bad and not keep_going, pool)
         Driver(chunker, lanes, committer, plan, progress).run()
     return progress.first_errors

@@ -49,6 +49,15 @@ class Part:
         return Part(range(start, start + len(table)), len(table) - table[ERROR].null_count, truncated, schema)
 
 
+def as_parquet(start: int, table: pa.Table) -> tuple[Part, pa.Buffer]:
+    sink = pa.BufferOutputStream()
+    # Floats have neither repeats nor useful bounds, and looking for them is most of the time to write.
+    flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
+    codecs = dict.fromkeys(flat, "snappy")
+    pq.write_table(table, sink, use_dictionary=flat, write_statistics=flat, compression=codecs)
+    return Part.of(start, table, table.schema), sink.getvalue()
+
+
 class Output:
     def __init__(self, system: Any, folder: str, check_ownership: Callable[[], None]) -> None:
         self._system = system
@@ -75,27 +84,25 @@ class Output:
             self._write(JOB, json.dumps({"format": FORMAT, **identity}, indent=2).encode())
         return gaps
 
-    def commit(self, start: int, table: pa.Table) -> None:
+    def conformed(self, table: pa.Table) -> pa.Table:
+        """With the columns of all parts so far, which its own have joined."""
         self.schema = widen(self.schema, table.schema)
-        table = conform(table, self.schema)
-        sink = pa.BufferOutputStream()
-        # Floats have neither repeats nor useful bounds, and looking for them is most of the time to write.
-        flat = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
-        codecs = dict.fromkeys(flat, "snappy")
-        pq.write_table(table, sink, use_dictionary=flat, write_statistics=flat, compression=codecs)
-        self._write(_part_name(start), memoryview(sink.getvalue()))
-        self._note(Part.of(start, table, self.schema))
+        return conform(table, self.schema)
+
+    def commit(self, part: Part, contents: pa.Buffer) -> None:
+        self._write(_part_name(part.rows.start), memoryview(contents))
+        self._note(part)
 
     def finish(self, rows: int, expected: pa.Schema) -> None:
         """Give all parts the same columns, with those `expected` among them even if no row was good."""
         assert not self._gaps(rows), "a job finishes only when every row is committed"
         self.schema = widen(self.schema, pa.schema([x for x in expected if x.name not in self.schema.names]))
         if not self.parts:  # Readers need a part to learn the columns from.
-            self.commit(0, pa.Table.from_batches([], self.schema))
+            self.commit(*as_parquet(0, pa.Table.from_batches([], self.schema)))
         for start in [start for start, part in self.parts.items() if part.schema != self.schema]:
             with self._system.open(self._path(_part_name(start))) as stream:
                 table = pq.ParquetFile(stream).read()
-            self.commit(start, table)
+            self.commit(*as_parquet(start, self.conformed(table)))
         self._check_ownership()
         with suppress(FileNotFoundError):
             self._system.rm_file(self._path(UNFINISHED))

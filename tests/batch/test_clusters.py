@@ -131,10 +131,10 @@ def test_rerunning_into_an_old_folder(client, tmp_path, out, small_parts):
 def test_a_full_disk(client, tmp_path, out, small_parts, monkeypatch):
     from dataflow_rt.batch.output import Output
 
-    def fill_after_three_parts(self, start, table, commit=Output.commit):
+    def fill_after_three_parts(self, *part, commit=Output.commit):
         if len(parts(out)) >= 3:
             (out / ".draft").symlink_to("/dev/full")
-        commit(self, start, table)
+        commit(self, *part)
 
     source = save_rows(tmp_path / "a.parquet", 300)
     with monkeypatch.context() as patch:

@@ -49,33 +49,33 @@ class Fitting:
         errors: dict[int, str] = {}
         for index, (row, source) in enumerate(sources.items()):
             try:
-                pixels[index - len(errors)] = self._decode(contents(source))
+                self._fit(contents(source), pixels[index - len(errors)])
             except InputError as cause:
                 errors[row] = str(cause)
         return pixels[: len(sources) - len(errors)], errors
 
-    def _decode(self, data: bytes) -> np.ndarray:
-        from PIL import Image, UnidentifiedImageError
+    def _fit(self, data: bytes, result: np.ndarray) -> None:
+        from PIL import UnidentifiedImageError
 
         from dataflow_rt.batch.encoders.decoding import FORMATS, open_image
+        from dataflow_rt.batch.encoders.resizing import resize
 
         height, width, channels = self.shape
         side = math.ceil(_SPARE_RESOLUTION * max(height, width) / (self.crop_fraction or 1))
         try:
             image = open_image(data, "L" if channels == 1 else "RGB", side)
-            image = image.resize(
-                (width, height), Image.Resampling[self.interpolation], self._box(*image.size)
-            )
+            words = (image.convert("RGB") if channels == 1 else image).tobytes("raw", "RGBX")
         except UnidentifiedImageError as cause:
             raise InputError(f"it is not an image in any of the formats {', '.join(FORMATS)}") from cause
         except Exception as cause:  # Damaged files raise all kinds.
             raise InputError(f"cannot decode the image: {reason(cause)}") from cause
-        return np.frombuffer(image.tobytes(), np.uint8).reshape(self.shape)
+        pixels = np.frombuffer(words, np.int32).reshape(image.height, image.width)
+        resize(pixels, self._box(*image.size), self.interpolation, result)
 
-    def _box(self, width: int, height: int) -> tuple[float, float, float, float] | None:
+    def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The middle of the image. Resizing only that gives the pixels of resizing all and then cropping."""
         if self.crop_fraction is None:
-            return None
+            return 0, 0, width, height
         scale = self.crop_fraction * min(height / self.shape[0], width / self.shape[1])
         left, top = max(0, width - scale * self.shape[1]) / 2, max(0, height - scale * self.shape[0]) / 2
         return left, top, width - left, height - top

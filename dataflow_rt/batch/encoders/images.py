@@ -39,7 +39,7 @@ class ImageEncoder(Encoder):
         self._fitting = Fitting(
             (*_image_size(recipe, self._slot, sides), channels or 3),
             None if recipe.fit == "stretch" else recipe.crop_fraction or DEFAULT_CROP_FRACTION,
-            (recipe.interpolation or "bilinear").upper(),
+            recipe.interpolation or "bilinear",
         )
         self.finish = Scaling.of(recipe, self._slot, channels or 3, channels_last)
 

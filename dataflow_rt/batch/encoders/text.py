@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dataflow_rt.batch.arrow import is_text, numpy_values, plain
+from dataflow_rt.batch.arrow import flat_array, is_text, numpy_values, plain
 from dataflow_rt.batch.encoders.base import Encoder
 from dataflow_rt.batch.encoders.tokens import Tokens, load_tokenizer, spans
-from dataflow_rt.batch.encoders.words import word_tokenizer
+from dataflow_rt.batch.encoders.word_pieces import word_piece_tokenizer
 from dataflow_rt.batch.forward import SPARE_MASK
 from dataflow_rt.batch.groups import Encoded, Group, reason
 from dataflow_rt.batch.header import Header
@@ -54,7 +54,7 @@ class TextEncoder(Encoder):
         self._digest = hashlib.sha256(definition.encode()).hexdigest()
         pairs = len(self.columns) > 1
         self._tokenizer, pad = load_tokenizer(definition, recipe.tokenizer, self._max_length, pairs)
-        self._words = None if pairs else word_tokenizer(definition, self._max_length)
+        self._pieces = None if pairs else word_piece_tokenizer(self._tokenizer, self._max_length)
         self.fill = {ids: pad}
 
     def window(self) -> int:
@@ -67,44 +67,42 @@ class TextEncoder(Encoder):
         # Every core has a lane already, so the library's own threads would only compete with them.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         encoded = Encoded()
-        places, tokens = self._tokenize_words(rows, encoded) or self._tokenize_texts(rows, encoded)
+        places, tokens = self._tokenize_natively(plain(rows[self.columns[0]]))
+        if len(left := np.delete(np.arange(len(rows)), places)):
+            encodings = self._tokenize(self._texts(rows, left, encoded), encoded)
+            places = np.append(places, np.fromiter(encodings, np.intp))
+            tokens = tokens.followed_by(Tokens.of(list(encodings.values()), self._max_length))
         encoded.truncated += places[tokens.truncated].tolist()
         encoded.errors.update(dict.fromkeys(places[tokens.lengths == 0].tolist(), "the text has no tokens"))
         order = np.argsort(tokens.lengths, kind="stable")[np.count_nonzero(tokens.lengths == 0) :]
         encoded.groups += self._groups(places[order], tokens.taken(order))
         return encoded
 
-    def _tokenize_words(self, rows: pa.RecordBatch, encoded: Encoded) -> tuple[np.ndarray, Tokens] | None:
-        """The rows that have a text, and their tokens. None leaves them all to the library."""
-        texts = plain(rows[self.columns[0]])
-        if self._words is None or not is_text(texts.type):
-            return None
-        try:
-            tokens = self._words.encode(texts.cast(pa.large_string()).drop_null(), self._prefix)
-        except Exception as cause:
-            if type(cause) is not Exception:  # That is the library's kind.
-                raise
-            return None  # The row at fault is found among whole texts.
-        is_null = numpy_values(texts.is_null())
-        for row in np.flatnonzero(is_null).tolist():
-            encoded.add_null(row, self.columns[0])
-        return np.flatnonzero(~is_null), tokens
+    def _tokenize_natively(self, texts: pa.Array) -> tuple[np.ndarray, Tokens]:
+        """Some of the rows, and their tokens. The library gets the others."""
+        import pyarrow.compute as pc
 
-    def _tokenize_texts(self, rows: pa.RecordBatch, encoded: Encoded) -> tuple[np.ndarray, Tokens]:
-        encodings = self._tokenize(self._texts(rows, encoded), encoded)
-        return np.array(list(encodings), np.intp), Tokens.of(list(encodings.values()), self._max_length)
+        if self._pieces is None or not is_text(texts.type) or not _is_utf8(texts):
+            return np.empty(0, np.intp), Tokens.of([], self._max_length)
+        given = texts.cast(pa.large_string()).drop_null()
+        done, tokens = self._pieces.encode(pc.binary_replace_slice(given, 0, 0, self._prefix))
+        return np.flatnonzero(numpy_values(texts.is_valid()))[done], tokens
 
-    def _texts(self, rows: pa.RecordBatch, encoded: Encoded) -> dict[int, Any]:
-        columns = []
+    def _texts(self, rows: pa.RecordBatch, wanted: np.ndarray, encoded: Encoded) -> dict[int, Any]:
+        columns, places = [], wanted.tolist()
         for name in self.columns:
-            cells = plain(rows[name]).to_pylist()
-            for row in [row for row, cell in enumerate(cells) if type(cell) is not str]:
-                cells[row] = _as_text(cells[row], row, name, encoded)
-            columns.append(cells)
+            column = plain(rows[name])
+            # A file may call a column text, and hold other bytes in it.
+            cells = (column.cast(pa.large_binary()) if is_text(column.type) else column).take(
+                flat_array(wanted)
+            )
+            columns.append(
+                [_as_text(x, row, name, encoded) for row, x in zip(places, cells.to_pylist(), strict=True)]
+            )
         if self._prefix:
             columns[0] = [self._prefix + text for text in columns[0]]
         texts = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
-        return {row: text for row, text in enumerate(texts) if row not in encoded.errors}
+        return {row: text for row, text in zip(places, texts, strict=True) if row not in encoded.errors}
 
     def _tokenize(self, texts: dict[int, Any], encoded: Encoded) -> dict[int, Any]:
         try:
@@ -136,10 +134,18 @@ class TextEncoder(Encoder):
             start, first = start + count * length, first + count
 
 
+def _is_utf8(texts: pa.Array) -> bool:
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def _as_text(cell: Any, row: int, column: str, encoded: Encoded) -> str:
     if cell is None:
         encoded.add_null(row, column)
-    elif isinstance(cell, int | float):
+    elif isinstance(cell, str | int | float):
         return str(cell)
     elif isinstance(cell, bytes):
         try:

@@ -32,6 +32,9 @@ class Tokens:
             np.array([len(x) == max_length and bool(x.overflowing) for x in encodings], np.bool_),
         )
 
+    def followed_by(self, others: Tokens) -> Tokens:
+        return Tokens(*map(np.append, vars(self).values(), vars(others).values()))
+
     def taken(self, order: np.ndarray) -> Tokens:
         places = spans(starts_of(self.lengths)[order], self.lengths[order])
         return Tokens(self.ids[places], self.types[places], self.lengths[order], self.truncated[order])
