@@ -261,6 +261,17 @@ def sum_of_many(graph: Rewriter, operation: Operation) -> Replacement:
     return y
 
 
+@pattern("SoftmaxCrossEntropyLoss")
+def cross_entropy(graph: Rewriter, loss: Operation) -> Replacement:
+    scores, *others = loss.inputs
+    if not scores or not _all_float32([scores]):
+        return None
+    logs = graph.op("LogSoftmax", scores, axis=1)
+    return (graph.op("NegativeLogLikelihoodLoss", logs, *others, **loss.attributes), logs)[
+        : len(loss.outputs)
+    ]
+
+
 DECOMPOSITIONS = (
     triangle,
     channel_normalization,
@@ -269,6 +280,7 @@ DECOMPOSITIONS = (
     standard_attention,
     plain_lstm,
     sum_of_many,
+    cross_entropy,
 )
 
 
