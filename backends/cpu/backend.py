@@ -19,6 +19,7 @@ from dataflow_rt.backends.cpu.generators import (
     pooling,
     recurrent,
     rows,
+    sampling,
     strided,
 )
 from dataflow_rt.backends.cpu.generators.launching import (
@@ -78,6 +79,7 @@ GENERATORS: dict[str, tuple[KernelGenerator, Callable[[Operation], object]]] = {
     **integer_products.GENERATORS,
     **integer_images.GENERATORS,
     **integer_elementwise.GENERATORS,
+    "GridSample": (sampling.grid_sample, sampling.is_bilinear),
     "LSTMCells": (recurrent.lstm_cells, recurrent.is_plain_lstm),
 }
 

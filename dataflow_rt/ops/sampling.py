@@ -60,6 +60,8 @@ def _sample(
     for axis, (positions, size) in enumerate(zip(coordinates, sizes, strict=True)):
         if padding == "reflection":
             positions = _reflect(xp, positions, -margin, size - 1 + margin)
+        else:  # Nothing changes further out, where floats would run out of digits to tell taps apart.
+            positions = xp.clip(positions, -3, size + 2)
         whole, weights = (
             (xp.rint(positions)[None], [1]) if mode == "nearest" else filter_taps(xp, positions, mode)
         )

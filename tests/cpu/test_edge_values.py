@@ -16,7 +16,7 @@ from tests.cpu.guards import check_kernel, run_guarded, run_kernel
 SPECIAL = np.array(
     [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 3e38, -3e38, 1e-40, -1e-40, 20, -20], np.float32
 )
-PLAIN = [(name, (), {}) for name in ("Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Erf")]
+PLAIN = [(name, (), {}) for name in ("Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Erf", "Atan", "Mish")]
 
 
 def test_a_product_handles_every_tail_of_rows_and_columns():
@@ -86,6 +86,9 @@ def _gelu_tanh(x):
         ("Exp", {}, np.exp, 4e-7, 2e-45),
         ("Tanh", {}, np.tanh, 1e-6, 0),
         ("Erf", {}, special.erf, 1e-6, 0),
+        ("Atan", {}, np.arctan, 4e-7, 0),
+        ("Softplus", {}, lambda x: np.logaddexp(0, x), 6e-7, 5e-45),
+        ("Mish", {}, lambda x: x * np.tanh(np.logaddexp(0, x)), 6e-7, 5e-43),
         ("Sigmoid", {}, special.expit, 1e-5, 2e-38),
         ("Gelu", {}, lambda x: x * special.ndtr(x), 1e-6, 2e-7),
         ("Gelu", {"approximate": "tanh"}, _gelu_tanh, 1e-6, 1e-7),

@@ -154,19 +154,16 @@ def attention(draw):
     return y
 
 
+def grid_sample(draw):
+    x = draw.tensor([images := draw.number(1, 3), draw.number(1, 40), *draw.numbers(2, 1, 9)])
+    grid = draw.tensor([images, *draw.numbers(2, 1, 12), 2])
+    padding = draw.pick("zeros", "border")
+    return draw.op("GridSample", x, grid, align_corners=draw.number(0, 1), padding_mode=padding)
+
+
 OPERATORS = [
-    *(
-        elements,
-        where,
-        functions,
-        gather,
-        gather_elements,
-        rotary_embedding,
-        pad,
-        tile,
-        triangle,
-        running_sum,
-    ),
+    *(elements, where, functions, gather, gather_elements, rotary_embedding, pad, tile, triangle),
+    *(running_sum, grid_sample),
     *(log_softmax, resize, channel_normalization, transposed_convolution, contraction, attention),
 ]
 
@@ -223,6 +220,17 @@ def test_a_position_beyond_the_rotary_tables_is_refused(position):
 
     with pytest.raises(dfrt.Error, match=f"position_ids .* holds {position}"):
         run_kernel(body, x=normal(1, 1, 2, 4), positions=np.array([[0, position]]))
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"), [("zeros", [0, 0, 0, 0, np.nan]), ("border", [4, 1, 2, 3, np.nan])]
+)
+def test_a_grid_may_point_anywhere(padding, expected):
+    far = [[1e9, 1e9], [-3e38, -1e9], [np.inf, -np.inf], [-1e20, 3e38], [np.nan, 0]]
+    inputs = {"x": np.float32([[[[1, 2], [3, 4]]]]), "grid": np.float32([[far]])}
+    graph = graph_of(lambda b, *xs: b.op("GridSample", *xs, padding_mode=padding), **inputs)
+    for outputs in run_guarded(graph, inputs), reference(graph, inputs):
+        np.testing.assert_array_equal(outputs["y"].ravel(), expected)
 
 
 def test_log_softmax_keeps_a_tiny_loss_and_a_nan():

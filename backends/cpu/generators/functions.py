@@ -30,6 +30,7 @@ UNARY = {
     "Exp": Code.EXP,
     "Erf": Code.ERF,
     "Tanh": Code.TANH,
+    "Atan": Code.ATAN,
     "Sigmoid": Code.SIGMOID,
     "HardSigmoid": Code.HARD_SIGMOID,
     "LeakyRelu": Code.LEAKY_RELU,
@@ -38,6 +39,8 @@ UNARY = {
     "HardSwish": Code.HARD_SWISH,
     "ThresholdedRelu": Code.THRESHOLD,
     "Softsign": Code.SOFTSIGN,
+    "Softplus": Code.SOFTPLUS,
+    "Mish": Code.MISH,
     "Elu": Code.ELU,
     "Selu": Code.ELU,
 }

@@ -78,6 +78,34 @@ def tanh(x: Vector) -> Vector:
 
 
 @inline
+def _atan(x: Vector) -> Vector:
+    t = if_less(1.0, absolute(x), 1.0 / x, x)
+    square = t * t
+    p = fma(fma(fma(square, -0.00482252327, 0.0247340278), square, -0.0602030855), square, 0.0996847035)
+    p = fma(fma(fma(p, square, -0.140413269), square, 0.19974214), square, -0.333323916)
+    near = fma(p, square, 1.0) * t
+    return if_less(1.0, absolute(x), if_less(x, 0.0, -math.pi / 2, math.pi / 2) - near, near)
+
+
+@inline
+def _softplus(x: Vector) -> Vector:
+    """log(1 + u) is 2 * atanh(u / (2 + u)), whose series is short for u up to 1."""
+    small = exp(0.0 - absolute(x))
+    t = small / (small + 2.0)
+    square = t * t
+    p = fma(fma(fma(fma(square, 2 / 13, 2 / 11), square, 2 / 9), square, 2 / 7), square, 2 / 5)
+    return fma(fma(fma(p, square, 2 / 3), square, 2.0), t, if_less(x, 0.0, 0.0, x))
+
+
+@inline
+def _mish(x: Vector) -> Vector:
+    """tanh(log(1 + e)) is n / (n + 2), for n = e * (e + 2). Past 20 that is 1."""
+    e = exp(if_less(20.0, x, 20.0, x))
+    n = e * (e + 2.0)
+    return n / (n + 2.0) * x
+
+
+@inline
 def _expm1_of_negative(x: Vector) -> Vector:
     series = fma(fma(fma(fma(fma(x, 1 / 720, 1 / 120), x, 1 / 24), x, 1 / 6), x, 0.5), x, 1.0) * x
     return if_less(x, -0.25, exp_of_negative(x) - 1.0, series)
@@ -157,6 +185,12 @@ def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
         return if_less(alpha, x, x, 0.0)
     if code == Code.SOFTSIGN:
         return x / (absolute(x) + 1.0)
+    if code == Code.ATAN:
+        return _atan(x)
+    if code == Code.SOFTPLUS:
+        return _softplus(x)
+    if code == Code.MISH:
+        return _mish(x)
     if code == Code.ELU:
         return if_less(x, 0.0, _expm1_of_negative(x) * alpha, x) * beta
     return x * x * x

@@ -129,7 +129,7 @@ def chain(
         for step in range(steps):
             code, a, b = program[3 * step], program[3 * step + 1], program[3 * step + 2]
             target, stride = values[inputs + step], value_strides[inputs + step]
-            if Code.ADD <= code <= Code.PRELU or code == Code.GATE:
+            if Code.ADD <= code <= Code.GATE:
                 apply_binary(
                     code,
                     rows,

@@ -58,7 +58,10 @@ def run_positions(taps: int, stride: int, dilation: int) -> list[int]:
 
 
 class Code(IntEnum):
-    """Elementwise functions of a and b, with parameters alpha and beta. CLAMP is Relu, Clip, and none."""
+    """Elementwise functions. ADD to GATE take two operands, and the others one, with alpha and beta.
+
+    CLAMP is Relu, Clip, and no function at all.
+    """
 
     CLAMP = 0
     ADD = 1
@@ -68,25 +71,28 @@ class Code(IntEnum):
     MAX = 5
     MIN = 6
     PRELU = 7
-    NEG = 8
-    ABS = 9
-    SQRT = 10
-    RECIPROCAL = 11
-    EXP = 12
-    ERF = 13
-    TANH = 14
-    SIGMOID = 15
-    HARD_SIGMOID = 16
-    LEAKY_RELU = 17
-    GELU = 18
-    GELU_TANH = 19
-    SWISH = 20
-    HARD_SWISH = 21
-    CUBE = 22
-    GATE = 23
-    THRESHOLD = 24
-    SOFTSIGN = 25
-    ELU = 26
+    GATE = 8
+    NEG = 9
+    ABS = 10
+    SQRT = 11
+    RECIPROCAL = 12
+    CUBE = 13
+    EXP = 14
+    ERF = 15
+    TANH = 16
+    ATAN = 17
+    SIGMOID = 18
+    HARD_SIGMOID = 19
+    LEAKY_RELU = 20
+    GELU = 21
+    GELU_TANH = 22
+    SWISH = 23
+    HARD_SWISH = 24
+    THRESHOLD = 25
+    SOFTSIGN = 26
+    SOFTPLUS = 27
+    MISH = 28
+    ELU = 29
 
 
 class Spread(IntEnum):
