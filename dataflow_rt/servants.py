@@ -21,6 +21,12 @@ from dataflow_rt.errors import Error
 T = TypeVar("T")
 
 _PIPE_BYTES = 1 << 18
+# Many start at once, and each works on one core. Memory that glibc gave back would be faulted in again.
+_LEAN = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": "33554432",
+    "MALLOC_TRIM_THRESHOLD_": "67108864",
+}
 
 
 class ServantDied(Error):
@@ -84,7 +90,7 @@ class Servants:
         try:
             servant = self._idle.pop()
         except IndexError:
-            servant = Servant()
+            servant = Servant({**os.environ, **_LEAN})
         result = servant.call(function, *arguments)
         self._idle.append(servant)
         return result

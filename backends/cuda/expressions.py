@@ -75,7 +75,7 @@ _OF_FLOATS = {
     "PRelu": "{0} < 0 ? {0} * {1} : {0}",
     "Gate": "{1} > 0 ? {0} : F(0)",
     "Elu": "{0} < 0 ? expm1({0}) * {alpha} : {0}",
-    "Celu": "{0} < 0 ? expm1({0} / {alpha}) * {alpha} : {0}",
+    "Celu": "larger({0}, F(0)) + smaller(expm1({0} / {alpha}) * {alpha}, F(0))",
     "Selu": "({0} < 0 ? expm1({0}) * {alpha} : {0}) * {gamma}",
     "Sigmoid": "1 / (exp(-{0}) + 1)",
     "Swish": "{0} / (exp(-{0} * {alpha}) + 1)",

@@ -42,7 +42,7 @@ class Budget:
 
 
 CPU = Budget(tokens=256, nbytes=4 << 20, rows=8192, lengths_per_octave=8, shortest=2)
-DEVICE = Budget(tokens=16384, nbytes=16 << 20, rows=65536, lengths_per_octave=2, shortest=16)
+DEVICE = Budget(tokens=32768, nbytes=16 << 20, rows=65536, lengths_per_octave=2, shortest=16)
 
 
 def power_of_two_below(number: float) -> int:

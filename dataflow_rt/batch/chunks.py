@@ -38,19 +38,19 @@ class Chunk:
 
 class Chunker:
     def __init__(
-        self, source: Source, columns: Sequence[str], gaps: Sequence[range], first_rows: int
+        self, source: Source, columns: Sequence[str], gaps: Sequence[range], first_rows: int, most_bytes: int
     ) -> None:
         self.remaining = sum(map(len, gaps))
         self._pieces = _within(source, columns, gaps)
         self._ahead: Chunk | None = None
-        self._rows = first_rows
+        self._rows, self._most_bytes = first_rows, most_bytes
         self._least_rows = FIRST_ROWS
         self._measured = [0.0, 0.0, 0.0]
 
     def take(self, lanes: int) -> Chunk | None:
         """Towards the end chunks shrink, so that the lanes finish together."""
         share = max(self._least_rows, self.remaining // (lanes + 1)) if lanes > 1 else self.remaining
-        wanted, room = min(self._rows, _round(share)), CHUNK_BYTES
+        wanted, room = min(self._rows, _round(share)), self._most_bytes
         taken: list[Chunk] = []
         while wanted and room > 0 and (piece := self._ahead or next(self._pieces, None)):
             self._ahead = piece
@@ -72,7 +72,7 @@ class Chunker:
         all_rows, all_seconds, all_bytes = self._measured
         if all_rows:
             rate = all_rows / max(all_seconds, 1e-6)
-            by_bytes = CHUNK_BYTES * all_rows / max(all_bytes, 1)
+            by_bytes = self._most_bytes * all_rows / max(all_bytes, 1)
             self._rows = _round(min(rate * CHUNK_SECONDS, by_bytes, _MOST_GROWTH * all_rows, _MOST_ROWS))
             self._least_rows = max(1, int(rate * _LEAST_SECONDS))
 

@@ -153,9 +153,9 @@ def _pool(xp: Any, kind: str, slot: Slot, tokens: Array, mask: np.ndarray | None
         return xp.ascontiguousarray(tokens[:, 0])
     if mask is None or mask.shape != tokens.shape[:2]:
         return tokens.mean(axis=1)
-    is_token = mask[:, :, None] != 0
-    weights = is_token / np.maximum(is_token.sum(axis=1, keepdims=True), 1)
-    return (tokens * xp.asarray(weights.astype(np.result_type(tokens.dtype, np.float32)))).sum(axis=1)
+    weights = (mask[:, None] != 0).astype(np.result_type(tokens.dtype, np.float32))
+    weights /= np.maximum(weights.sum(axis=2, keepdims=True), 1)
+    return (xp.asarray(weights) @ tokens)[:, 0]
 
 
 def _unit_length(vectors: np.ndarray) -> np.ndarray:

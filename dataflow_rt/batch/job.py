@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from dataflow_rt.batch.sources.base import Source
     from dataflow_rt.batch.summary import Summary
 
+# Where this many lanes keep a GPU busy, they take the others' memory: longer chunks need less padding.
+_QUICK_LANES = 4
+
 
 def run_batch(
     model: Any,
@@ -119,21 +122,25 @@ def _run(
     shown: bool,
 ) -> list[tuple[int, str]]:
     """The first few errors."""
-    from dataflow_rt.batch.chunks import FIRST_ROWS, Chunker
+    from dataflow_rt.batch.chunks import CHUNK_BYTES, FIRST_ROWS, Chunker
     from dataflow_rt.batch.commits import PARTS_AHEAD, Committer
     from dataflow_rt.batch.driver import Driver
     from dataflow_rt.batch.lanes import thread_lanes
     from dataflow_rt.batch.progress_bar import showing_progress
 
+    most_bytes = CHUNK_BYTES
     if client is None:
-        opening = thread_lanes(model, plan)
+        threads = model.engine.threads
+        count = min(threads, _QUICK_LANES) if model.engine.crossing and plan.encoder.is_quick else threads
+        most_bytes *= min(threads // count, 4)
+        opening = thread_lanes(model, plan, count)
     else:
         from dataflow_rt.batch.cluster import cluster_lanes
 
         opening = cluster_lanes(client, model, plan)
     # A device takes as long over a few texts as over a thousand.
     window = model.engine.crossing and plan.encoder.window()
-    chunker = Chunker(source, plan.columns, gaps, window // 4 if window else FIRST_ROWS)
+    chunker = Chunker(source, plan.columns, gaps, window // 4 if window else FIRST_ROWS, most_bytes)
     done, bad = source.rows - chunker.remaining, sum(part.bad for part in output.parts.values())
     with (
         opening as lanes,

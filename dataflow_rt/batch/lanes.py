@@ -61,10 +61,10 @@ class _Threads(Lanes):
 
 
 @contextmanager
-def thread_lanes(model: CompiledModel, plan: Plan) -> Iterator[Lanes]:
+def thread_lanes(model: CompiledModel, plan: Plan, count: int) -> Iterator[Lanes]:
     from dask.threaded import ContextAwareThreadPoolExecutor
 
-    pipeline, count = Pipeline(model, plan), model.engine.threads
+    pipeline = Pipeline(model, plan)
     with ContextAwareThreadPoolExecutor(count, "dataflow-rt-lane") as pool:
         try:
             yield _Threads(pool, count, pipeline)

@@ -67,25 +67,31 @@ class AutomaticModel(CompiledModel):
         read_profile(self._profile)  # A bad file is refused now, not at the first call.
         self._on_host = {name for name, backend in backends.items() if backend.memory is HOST}
         self._engines: dict[tuple[Assignment, bool], Engine] = {}
-        self._by_host_sizes: dict[tuple[int, ...], Engine] = {}
+        self._by_host_arrays: dict[tuple[Any, ...], Engine] = {}
         self._by_size: dict[tuple[int, bool], Engine] = {}
         super().__init__(self._engine_of(self._alone[0], on_device=True))
         self._choosing = self.engine.program.store
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """A call like an earlier one goes straight to its engine: for a small model, microseconds count."""
-        given = inputs.values() if type(inputs) is dict else [None]
-        sizes = tuple([value.size if type(value) is np.ndarray else -1 for value in given])
-        if engine := self._by_host_sizes.get(sizes):
-            return CompiledModel._execute(self, engine, converted_inputs(engine, inputs))
+        """Arrays like an earlier call's, which needed no converting, go straight to its engine.
+
+        That saves what choosing costs, which would show on a small model.
+        """
+        given = inputs.items() if type(inputs) is dict else [("", None)]
+        kinds = tuple([(name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in given])
+        if engine := self._by_host_arrays.get(kinds):
+            return CompiledModel._execute(self, engine, [*inputs.values()])
         values = converted_inputs(self.engine, inputs)
         engine = self._engine_for(self.engine, values)
-        if -1 not in sizes and len(self._by_host_sizes) < _MOST_REMEMBERED_SIZES:
-            self._by_host_sizes[sizes] = engine
+        are_plain = all(kind and not kind[1].hasobject for kind in kinds)
+        are_as_given = [*map(id, values)] == [*map(id, inputs.values())]
+        are_in_order = [*inputs] == [operand.name for operand in engine.graph.inputs]
+        if are_plain and are_as_given and are_in_order and len(self._by_host_arrays) < _MOST_REMEMBERED_SIZES:
+            self._by_host_arrays[kinds] = engine
         return super()._execute(engine, values)
 
     def close(self) -> None:
-        self._by_host_sizes.clear()
+        self._by_host_arrays.clear()
         super().close()
 
     def _release(self, engine: Engine) -> None:
@@ -94,7 +100,7 @@ class AutomaticModel(CompiledModel):
             placed.program.release()
         self._engines.clear()
         self._by_size.clear()
-        self._by_host_sizes.clear()
+        self._by_host_arrays.clear()
 
     def _execute(self, engine: Engine, values: list[Array]) -> dict[str, Array]:
         return super()._execute(self._engine_for(engine, values), values)

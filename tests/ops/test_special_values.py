@@ -86,14 +86,12 @@ def check(name, backend, before=lambda b, x: x, constant=True, signs=False):
             np.testing.assert_array_equal(np.signbit(y[zeros]), np.signbit(wanted[zeros]), str(case))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "numpy"])
 @pytest.mark.parametrize("name", NAMES)
 def test_an_operator_gives_what_onnx_does(name, backend):
     for constant in (True, False) if defs.get_schema(name).max_input > 1 else (True,):
         check(name, backend, constant=constant, signs=name in ZERO_HAS_A_SIGN)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "numpy"])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(("layer", "rank"), [("MatMul", 2), ("Conv", 4)])
 def test_a_fused_activation_gives_what_onnx_does(layer, rank, name, backend):

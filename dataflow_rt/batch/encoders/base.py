@@ -23,6 +23,8 @@ class Encoder(ABC):
     finish: Finisher | None = None
     """The last step, for where the model runs."""
     truncates = False
+    is_quick = False
+    """Whether a few cores of it keep a GPU busy."""
 
     @abstractmethod
     def encode(self, rows: pa.RecordBatch) -> Encoded:

@@ -25,7 +25,7 @@ from dataflow_rt.extras import require
 
 DEFAULT_MAX_LENGTH = 512
 # Enough rows for neighbours in length to be found, and few enough to overlap with the model's work.
-_WINDOW = 4096
+_WINDOW, _QUICK_WINDOW = 4096, 16384
 # An input's role, by a word in its name. The one with none of them takes the ids.
 _ROLES = {"mask": "mask", "type": "types", "segment": "types", "position": "positions"}
 
@@ -55,10 +55,11 @@ class TextEncoder(Encoder):
         pairs = len(self.columns) > 1
         self._tokenizer, pad = load_tokenizer(definition, recipe.tokenizer, self._max_length, pairs)
         self._pieces = None if pairs else word_piece_tokenizer(self._tokenizer, self._max_length)
+        self.is_quick = self._pieces is not None
         self.fill = {ids: pad}
 
     def window(self) -> int:
-        return _WINDOW
+        return _QUICK_WINDOW if self.is_quick else _WINDOW
 
     def identity(self) -> dict[str, str]:
         return {"tokenizer": self._digest, "max_length": str(self._max_length)}
