@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ class Model:
     size: int  # the default for `inputs`
     resizable: bool = True
     published: tuple[str, str] | None = None  # an ONNX file on the Hugging Face hub: repository, file name
+    resnet: str | None = None  # a repository there, whose checkpoint benchmarks.resnets reads
     dynamo: bool = False
     quantised: bool = False
 
@@ -68,6 +70,13 @@ class Model:
 
             shutil.copyfile(hf_hub_download(*self.published), path)
             return
+        if self.resnet and not random_weights:
+            from benchmarks.resnets import write_resnet
+
+            write_resnet(self.resnet, path)
+            return
+        if not find_spec("torch"):
+            raise ModuleNotFoundError(f'{self.name} is exported from PyTorch: run pip install ".[bench-all]"')
         # Another process, so that PyTorch's threads and memory never share one with a timing.
         command = [sys.executable, "-m", "benchmarks.export", self.name, str(path)]
         if random_weights:
@@ -77,8 +86,8 @@ class Model:
 
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _FLOAT_MODELS = (
-    Model("resnet18", "resnet18", feeds.images, 224),
-    Model("resnet50", "resnet50", feeds.images, 224),
+    Model("resnet18", "resnet18", feeds.images, 224, resnet="microsoft/resnet-18"),
+    Model("resnet50", "resnet50", feeds.images, 224, resnet="microsoft/resnet-50"),
     Model("minilm", "minilm", feeds.sentences, 128, published=(_MINILM, "onnx/model.onnx")),
     Model("inception", "inception", feeds.images, 224),
     Model("mobilenetv3", "mobilenetv3", feeds.images, 224),
@@ -94,7 +103,9 @@ _MINILM_INT8 = Model(
     "minilm-int8", "minilm", feeds.sentences, 128,
     published=(_MINILM, "onnx/model_quantized.onnx"), quantised=True,
 )  # fmt: skip
-_FROM_DYNAMO = (replace(m, name=f"{m.name}-dynamo", published=None, dynamo=True) for m in _FLOAT_MODELS)
+_FROM_DYNAMO = (
+    replace(m, name=f"{m.name}-dynamo", published=None, resnet=None, dynamo=True) for m in _FLOAT_MODELS
+)
 
 MODELS = {model.name: model for model in (*_FLOAT_MODELS, _MINILM_INT8, *_FROM_DYNAMO)}
 
