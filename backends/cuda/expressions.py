@@ -67,6 +67,7 @@ _SOFTPLUS = "log1p(exp(-fabs({0}))) + larger({0}, F(0))"
 _OF_FLOATS = {
     **{name: f"{name.lower()}({{0}})" for name in _LIBRARY_FUNCTIONS},
     "Div": "{0} / {1}",
+    "Mod": "fmod({0}, {1})",
     "Reciprocal": "1 / {0}",
     "Round": "rint({0})",
     "Pow": "{1} == 2 ? {0} * {0} : {1} == 3 ? {0} * {0} * {0} : pow({0}, F({1}))",
@@ -102,7 +103,7 @@ def has_expression(operation: Operation) -> bool:
     if not all(dtype in C_TYPES for dtype in dtypes):
         return False
     if operation.type in _OF_FLOATS:
-        return is_float(dtypes[0])
+        return is_float(dtypes[0]) and operation.attributes.get("fmod") != 0
     return operation.type in (*_OF_ANY_TYPE, *_FOLDS, "Clip")
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dataflow_rt.batch.summary import Summary
 
 # Where this many lanes keep a GPU busy, they take the others' memory: longer chunks need less padding.
-_QUICK_LANES = 4
+_QUICK_LANES = 6
 
 
 def run_batch(

@@ -19,6 +19,7 @@ from dataflow_rt.passes.fuse_softmax import SOFTMAX_FUSIONS
 from dataflow_rt.passes.iotas import IOTA_REWRITES
 from dataflow_rt.passes.merge_projections import merge_projections
 from dataflow_rt.passes.rewriting import apply_patterns
+from dataflow_rt.passes.select_early import select_early
 from dataflow_rt.passes.simplify import SIMPLIFICATIONS
 
 
@@ -34,7 +35,7 @@ def optimize(graph: Graph, finish: Callable[[Graph], Graph]) -> Graph:
         graph, (*ACTIVATION_FUSIONS, *NORMALIZATION_FUSIONS, *SOFTMAX_FUSIONS, *ATTENTION_FUSIONS)
     )
     graph = apply_patterns(graph, (*EPILOGUE_FUSIONS, *QUANTIZED_FUSIONS, *SIMPLIFICATIONS))
-    graph = finish(merge_projections(merge_duplicates(graph)))
+    graph = finish(merge_projections(select_early(merge_duplicates(graph))))
 
     operations = [_with_optimized_bodies(operation, finish) for operation in graph.operations]
     outputs = list(graph.outputs)

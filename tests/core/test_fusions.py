@@ -287,3 +287,23 @@ def test_up_to_three_projections_into_heads_are_one_product(lowered, count, prod
         return [b.op("Reshape", y, [3, 2, 2]) for y in projections]
 
     assert lowered(body, x=(3, 4)).count("FullyConnected") == products
+
+
+@pytest.mark.parametrize(
+    ("index", "axis", "shown", "moves"),
+    [(0, 1, False, True), (-1, -2, False, True), (1, 0, False, True), (0, 2, False, False), ([0], 1, False, False),
+     (0, 1, True, False)],
+)  # fmt: skip
+def test_one_position_is_selected_before_the_layers_that_treat_each_alone(backend, index, axis, shown, moves):
+    def body(b, x):
+        first = b.op("Add", b.op("MatMul", x, normal(8, 8)), x)
+        inner = b.op(
+            "Relu", b.op("MatMul", b.op("LayerNormalization", first, normal(8), axis=2), normal(8, 16))
+        )
+        last = b.op("RMSNormalization", b.op("Add", b.op("MatMul", inner, normal(16, 8)), first), normal(8))
+        return b.op("Gather", last, index, axis=axis), *[last] * shown
+
+    graph = graph_of(body, x=("batch", "length", 8))
+    layers = [op for op in optimize(graph, lambda same: same).operations if op.type == "FullyConnected"]
+    assert [op.outputs[0].type.rank for op in layers] == [2 if moves else 3] * 3
+    assert_runs_right(graph, {"x": normal(2, 5, 8)}, backend=backend)
