@@ -9,11 +9,10 @@ import numpy as np
 
 from dataflow_rt.backends.cuda.chains import emit_loop
 from dataflow_rt.backends.cuda.compiling import kernel_source
-from dataflow_rt.backends.cuda.expressions import C_TYPES
-from dataflow_rt.backends.cuda.hopper import PTX_TYPES
+from dataflow_rt.backends.cuda.expressions import C_TYPES, PTX_TYPES
 from dataflow_rt.backends.cuda.launching import Kernel, blocks_for, card, float_word, picking
 from dataflow_rt.backends.cuda.loops import Read
-from dataflow_rt.backends.cuda.pooling import is_dense
+from dataflow_rt.backends.cuda.memory import is_dense
 from dataflow_rt.backends.cuda.problems import Candidate
 from dataflow_rt.backends.cuda.products import Products
 from dataflow_rt.backends.cuda.tuning import emit_fastest
@@ -32,7 +31,7 @@ def is_fusable(operation: Operation) -> bool:
     depth = q.shape[-1]
     if q.dtype is None or q.rank > 4 or depth != v.shape[-1] or depth not in range(16, 129, 16):
         return False
-    return card().capability >= 80 and _shared_bytes(q.dtype, int(depth)) < card().most_shared_bytes - 2048
+    return card().capability >= 80 and _shared_bytes(q.dtype, int(depth)) < card().most_shared_bytes
 
 
 def _shared_bytes(dtype: np.dtype, depth: int) -> int:

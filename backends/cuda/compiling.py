@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -15,11 +14,10 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from dataflow_rt.cache import cache_errors, cache_folder
 from dataflow_rt.errors import Error
+from dataflow_rt.native.stored_code import stored_code
 from dataflow_rt.ops.functions import ERF_FIT
 from dataflow_rt.options import usable_cores
-from dataflow_rt.staging import replacing
 
 # erf(z) = tanh(z * P(z * z)), rewritten for z = x / sqrt(2) and as a power of two.
 _GELU_FIT = [
@@ -52,22 +50,10 @@ def _compilers() -> ThreadPoolExecutor:
 
 def _cached_binary(source: str, architecture: str) -> bytes:
     name = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]} {architecture} {source}".encode()).hexdigest()[:32]
-    with cache_errors():
-        path = cache_folder("cuda") / name
-        stored = path.read_bytes() if path.exists() else b""
-        if stored[:4] == _check(stored[4:]) and stored[4:]:
-            return stored[4:]
-        binary = compile_binary(source, architecture)
-        with replacing(path) as draft:
-            draft.write_bytes(_check(binary) + binary)
-    return binary
+    return stored_code(name, lambda: _compile(source, architecture))
 
 
-def _check(binary: bytes) -> bytes:
-    return zlib.crc32(binary).to_bytes(4, "little")
-
-
-def compile_binary(source: str, architecture: str) -> bytes:
+def _compile(source: str, architecture: str) -> bytes:
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--minimal"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:

@@ -35,6 +35,8 @@ C_TYPES = {
         np.float64: "double",
     }.items()
 }
+# As operands of tensor cores.
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
 _OF_ANY_TYPE = {
     "Identity": "{0}",

@@ -17,13 +17,12 @@ import numpy as np
 from cuda.bindings import driver
 
 from dataflow_rt.backends.cuda.compiling import kernel_source
-from dataflow_rt.backends.cuda.expressions import C_TYPES, activation_expression
+from dataflow_rt.backends.cuda.expressions import C_TYPES, PTX_TYPES, activation_expression
 from dataflow_rt.backends.cuda.launching import Kernel, Lane, blocks_for, card, checked
 from dataflow_rt.backends.cuda.problems import Candidate, Product
 from dataflow_rt.ops.fused import Activation
 from dataflow_rt.ops.windows import Window, extent
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 TILES = ((64, 32), (64, 64), (128, 64), (128, 128))
 # A stage holds this much of the depth, and one instruction takes a quarter of it.
 _ROW_BYTES = 128

@@ -38,7 +38,7 @@ def card() -> Card:
     return Card(
         int(device.compute_capability),
         attributes["MultiProcessorCount"],
-        attributes["MaxSharedMemoryPerBlockOptin"],
+        attributes["MaxSharedMemoryPerBlockOptin"] - 2048,  # Less what kernels declare for themselves.
     )
 
 
@@ -113,7 +113,7 @@ def _load(source: str, has_shared_memory: bool) -> Any:
     function = checked(*driver.cuModuleGetFunction(module, b"run"))
     if has_shared_memory:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(*driver.cuFuncSetAttribute(function, limit, card().most_shared_bytes - 2048))
+        checked(*driver.cuFuncSetAttribute(function, limit, card().most_shared_bytes))
     return function
 
 

@@ -35,6 +35,11 @@ _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 _OUT_OF_MEMORY = 2
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Contiguous, and aligned for the widest loads."""
+    return tensor.is_contiguous() and not tensor.offset * tensor.dtype.itemsize % LEAST_ALIGNMENT
+
+
 def on_device(function: Function) -> Function:
     """Runs it with our card current on this thread, and says what to do when memory runs out."""
 

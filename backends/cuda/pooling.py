@@ -8,25 +8,15 @@ from dataflow_rt.backends.cuda.compiling import kernel_source
 from dataflow_rt.backends.cuda.expressions import C_TYPES
 from dataflow_rt.backends.cuda.functions import Launched
 from dataflow_rt.backends.cuda.launching import Kernel, blocks_for, index_type, pack_size
-from dataflow_rt.backends.cuda.memory import LEAST_ALIGNMENT
+from dataflow_rt.backends.cuda.memory import is_dense
 from dataflow_rt.ir.graph import Operation
-from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.site import Site, any_strides, channels_last
 from dataflow_rt.ops.windows import resolve_window
-from dataflow_rt.scheduler.tensors import Tensor
 
 REDUCTIONS = ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax", "ReduceSum")
 _THREADS = 256
 # One block walks the whole length, so CuPy's reductions are better beyond this.
 _LONGEST_REDUCTION = 1 << 17
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Contiguous, and aligned for the widest loads."""
-    return tensor.is_contiguous() and not tensor.offset * tensor.dtype.itemsize % LEAST_ALIGNMENT
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
 
 
 def generate_pool(site: Site) -> None:

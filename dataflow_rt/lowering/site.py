@@ -31,6 +31,10 @@ def any_strides(tensor: Tensor) -> bool:
     return True
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 class Site:
     """`order` lists an operand's axes as the kernel wants them in memory, outermost first.
 

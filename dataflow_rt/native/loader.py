@@ -10,24 +10,21 @@ import ctypes
 import hashlib
 import json
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from dataflow_rt.cache import cache_errors, cache_folder, cache_root, source_digest
-from dataflow_rt.eviction import mark_used
+from dataflow_rt.cache import cache_root, source_digest
 from dataflow_rt.native.compiler_process import compile_apart
 from dataflow_rt.native.processor import CPU_NAME, FEATURES
+from dataflow_rt.native.stored_code import stored_code
 from dataflow_rt.progress import announce
 from dataflow_rt.scheduler.forking import ForkAware
-from dataflow_rt.staging import replacing
 
 PACKAGE = "dataflow_rt."
 
@@ -95,30 +92,17 @@ load = _Loader().load
 
 
 def _object_code(name: str) -> ObjectCode:
+    def build() -> bytes:
+        announce(f"compiling kernels for this processor, once, into {cache_root()}")
+        *header, code = compile_apart(name)
+        return json.dumps(header).encode() + b"\n" + code
+
     owner, _, own_name = name.removeprefix(PACKAGE).partition(".kernels.")
-    path = _folder(owner.replace(".", "/")) / own_name
-    stored = path.read_bytes() if path.exists() else b""
-    if stored[:4] == _checksum(stored[4:]) and stored[4:]:
-        mark_used(path)
-        header, _, code = stored[4:].partition(b"\n")
-        return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
-
-    announce(f"compiling kernels for this processor, once, into {cache_root()}")
-    compiled = ObjectCode(*compile_apart(name))
-    body = json.dumps(compiled[:2]).encode() + b"\n" + compiled.code
-    with cache_errors():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.write_bytes(_checksum(body) + body)
-    return compiled
+    header, _, code = stored_code(f"{_folder(owner.replace('.', '/'))}/{own_name}", build).partition(b"\n")
+    return ObjectCode(*json.loads(header), code)  # type: ignore[call-arg]
 
 
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
-
-
-def _folder(owner: str) -> Path:
+def _folder(owner: str) -> str:
     """Named by all that the code depends on. Each Numba release has its own release of llvmlite."""
     key = f"{source_digest(owner)} {source_digest('native')} {llvmlite.__version__} {CPU_NAME} {FEATURES}"
-    with cache_errors():
-        return cache_folder("kernels") / hashlib.sha256(key.encode()).hexdigest()[:16]
+    return hashlib.sha256(key.encode()).hexdigest()[:16]

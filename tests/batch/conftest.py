@@ -19,6 +19,7 @@ def small_parts(monkeypatch):
     """Chunks of a few rows, each committed at once."""
     monkeypatch.setattr(chunks, "_MOST_ROWS", 16)
     monkeypatch.setattr(commits, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(commits, "PARTS_AHEAD", 2)  # As on many cores.
 
 
 @pytest.fixture
