@@ -291,9 +291,15 @@ def test_up_to_three_projections_into_heads_are_one_product(lowered, count, prod
 
 @pytest.mark.parametrize(
     ("index", "axis", "shown", "moves"),
-    [(0, 1, False, True), (-1, -2, False, True), (1, 0, False, True), (0, 2, False, False), ([0], 1, False, False),
-     (0, 1, True, False)],
-)  # fmt: skip
+    [
+        (0, 1, False, True),
+        (-1, -2, False, True),
+        (1, 0, False, True),
+        (0, 2, False, False),
+        ([0], 1, False, False),
+        (0, 1, True, False),
+    ],
+)
 def test_one_position_is_selected_before_the_layers_that_treat_each_alone(backend, index, axis, shown, moves):
     def body(b, x):
         first = b.op("Add", b.op("MatMul", x, normal(8, 8)), x)
