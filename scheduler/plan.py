@@ -42,8 +42,11 @@ def plan_task(
     outside = {tensor.buffer for tensor in (*inputs, *outputs)}
     inside = [buffer for buffer in lifetimes if buffer not in outside and buffer.nbytes is not None]
     # Sizes that are all multiples of `alignment` give offsets that are too.
-    needed = [lifetimes[buffer] for buffer in inside]
-    placement = place([x._replace(nbytes=-(-x.nbytes // alignment) * alignment) for x in needed], planner)
+    needed = [
+        Lifetime(first, last, -(-nbytes // alignment) * alignment)
+        for first, last, nbytes in map(lifetimes.__getitem__, inside)
+    ]
+    placement = place(needed, planner)
     offsets = dict(zip(inside, placement.offsets, strict=True))
     verify(steps, offsets, placement.nbytes)
     return TaskPlan(

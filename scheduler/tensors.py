@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -58,7 +58,7 @@ class Tensor:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from outermost in memory to innermost."""
-        return _order(self.shape, self.strides)
+        return axis_order(self.shape, self.strides)
 
     def is_contiguous(self) -> bool:
         if self.strides == (plain_strides := contiguous_strides(self.shape)):
@@ -86,12 +86,14 @@ class Tensor:
 
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+        return Tensor(
+            self.buffer, self.dtype, tuple(shape), (*[0] * (len(shape) - len(own)), *own), self.offset
+        )
 
 
 # A network's layers repeat their shapes, so binding asks these the same again and again.
 @lru_cache(maxsize=256)
-def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def axis_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))

@@ -34,7 +34,6 @@ from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.ir.graph import Graph, Operation
 from dataflow_rt.lowering.backend import Backend, Cost, KernelGenerator
 from dataflow_rt.lowering.costs import Workload, estimate_seconds
-from dataflow_rt.lowering.generate import is_static
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.ops.registry import find_operator
 from dataflow_rt.options import Options
@@ -117,7 +116,7 @@ class CpuBackend(Backend):
 
     def cost(self, operation: Operation) -> Cost:
         moves_data = operation.type == "Concat" or find_operator(operation.type).view
-        if not is_static(operation) or not (moves_data or self.kernel_generator(operation)):
+        if not operation.is_static or not (moves_data or self.kernel_generator(operation)):
             return super().cost(operation)
         seconds = estimate_seconds(operation, FLOPS_PER_SECOND, BYTES_PER_SECOND)
         return Cost(seconds, splits=seconds > 2 * LEAST_SPLIT_SECONDS)

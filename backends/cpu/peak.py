@@ -8,7 +8,7 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels import load_kernel
-from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
+from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction
 from dataflow_rt.backends.cpu.native.team import Team
 from dataflow_rt.scheduler.tensors import Tensor
 
@@ -20,7 +20,7 @@ def measure_peak_gflops(threads: int) -> float:
     """The best of several short runs."""
     scratch = Tensor.contiguous("scratch", np.float32, (threads, 64))
     launch = Launch(load_kernel("peak.spin"), 64 * threads, 1.0, scratch, {"rounds": _ROUNDS})
-    function = NativeFunction(Team(threads), threads, [launch], {scratch: Place(1, 0)})
+    function = NativeFunction(Team(threads), threads, [launch], lambda _: (1, 0))
     function.prepare()
     seconds = []
     for _ in range(10):

@@ -50,15 +50,22 @@ class Operation:
     attributes: Mapping[str, Any]
     name: str
     backend: str = ""
+    likeness: int | None = None
+    """Given at binding. Operations of one graph that share it differ only in their names and weights."""
 
     @property
     def operands(self) -> list[Operand]:
         """The inputs that are present."""
-        return [operand for operand in self.inputs if operand is not None]
+        return [*filter(None, self.inputs)]
 
     @property
     def input_types(self) -> list[TensorType | None]:
         return types_of(self.inputs)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether memory can be planned for all that it reads and writes."""
+        return all(operand.type.is_static for operand in (*self.operands, *self.outputs))
 
     @property
     def subgraphs(self) -> dict[str, Graph]:

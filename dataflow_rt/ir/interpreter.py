@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from dataflow_rt.ir.types import Array
 from dataflow_rt.ops.registry import run_operation
 
 
-def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """The outputs, given the inputs in the graph's order."""
+def interpret(graph: Graph, inputs: Sequence[Array], sizes: Mapping[str, int] | None = None) -> list[Array]:
+    """The outputs, given the inputs in the graph's order. `sizes` are those that the inputs do not name."""
     values: dict[Operand | None, Array] = {operand: operand.type.value for operand in graph.constants()}
     values[None] = None
     values.update(zip(graph.inputs, inputs, strict=True))
-    sizes = graph.named_sizes(getattr(value, "shape", None) for value in inputs)
+    if sizes is None:
+        sizes = graph.named_sizes(getattr(value, "shape", None) for value in inputs)
     for operation in graph.operations:
         bound: dict[str, Any] = {name: partial(interpret, body) for name, body in operation.subgraphs.items()}
         if operation.type == "Dimensions":

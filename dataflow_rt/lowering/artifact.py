@@ -55,6 +55,7 @@ class Artifact:
                 self._bytes = self._map_constants()
             except FileNotFoundError as cause:
                 raise UnusableArtifact.at(folder, "is missing") from cause
+        self._address = self._bytes.ctypes.data
         mark_used(folder)
         self.graph: Graph = read_graph(self._described[_HEADER.size :], self._bytes)
 
@@ -68,7 +69,7 @@ class Artifact:
 
     def offset_of(self, array: np.ndarray) -> int | None:
         """Where an array starts among the mapped constants, if it is one of them."""
-        offset = array.ctypes.data - self._bytes.ctypes.data
+        offset = array.ctypes.data - self._address
         return offset if 0 <= offset < self._bytes.size else None
 
     def ensure_stored(self) -> None:

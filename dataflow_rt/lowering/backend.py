@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from time import perf_counter
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dataflow_rt.errors import Error
-from dataflow_rt.ir.graph import Graph, Operation
+from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.costs import Workload, estimate_seconds
 from dataflow_rt.lowering.reference import CopyFunction, ReferenceFunction
@@ -51,6 +52,7 @@ class Backend:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.pinned_tensors: WeakKeyDictionary[Operand, Tensor] = WeakKeyDictionary()
 
     def supports(self, operation: Operation) -> bool:
         return True
@@ -60,7 +62,7 @@ class Backend:
         return graph
 
     def pin(self, constant: Array) -> Array:
-        """A constant in this backend's memory. It is asked for by every binding that reads it."""
+        """A constant in this backend's memory. On a device, every binding that reads it asks again."""
         return constant
 
     def kernel_generator(self, operation: Operation) -> KernelGenerator | None:

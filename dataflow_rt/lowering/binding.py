@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from dataflow_rt.ir.graph import Graph, Operand, Operation
 from dataflow_rt.ir.types import Array, TensorType
+from dataflow_rt.lowering.backend import Cost
 from dataflow_rt.lowering.generate import generate
 from dataflow_rt.lowering.packings import Packing
 from dataflow_rt.lowering.reference import TransferFunction
@@ -53,11 +55,21 @@ class Binding:
     packings: tuple[Packing, ...]
 
     def run_in_order(self, inputs: Sequence[Array]) -> list[Array]:
-        """For a graph of one task, and for subgraphs, which are never cut."""
+        """Run every task on the calling thread, dropping each value after its last use."""
         values = dict(zip(self.graph.inputs, inputs, strict=True))
-        for task in self.tasks:
+        for task, spent in zip(self.tasks, self._spent, strict=True):
             values.update(zip(task.outputs, task.run([values[x] for x in task.inputs]), strict=True))
+            for operand in spent:
+                del values[operand]
         return [values[operand] for operand in self.graph.outputs]
+
+    @cached_property
+    def _spent(self) -> list[list[Operand]]:
+        spent: list[list[Operand]] = [[] for _ in self.tasks]
+        last_reader = {x: index for index, task in enumerate(self.tasks) for x in task.inputs}
+        for operand in last_reader.keys() - {*self.graph.inputs, *self.graph.outputs}:
+            spent[last_reader[operand]].append(operand)
+        return spent
 
 
 def signature_of(values: Sequence[Array]) -> Signature:
@@ -73,22 +85,44 @@ def input_types(graph: Graph, signature: Signature) -> list[TensorType]:
 
 def bind(program: Program, signature: Signature, cut: str, cores: int) -> Binding:
     """`cut` makes a task of each "op", of each of the "branches" that pay on `cores`, or of the "whole"."""
-    graph = reorder(specialize(program.graph, input_types(program.graph, signature)))
+    graph = specialize(program.graph, input_types(program.graph, signature))
+    plain = [x for x in graph.outputs if program.is_top_level or x.type.is_static]
+    return bind_concrete(program, graph, cut, cores, {}, plain)
+
+
+def bind_concrete(
+    program: Program,
+    graph: Graph,
+    cut: str,
+    cores: int,
+    input_layouts: Mapping[Operand, Sequence[int]],
+    plain_outputs: Collection[Operand],
+) -> Binding:
+    """A layout is an order of axes. Outputs that need not be plain stay as their kernels wrote them."""
+    graph = reorder(graph)
     lanes = cores if cut == "branches" else 1
     groups = [[operation] for operation in graph.operations] if cut == "op" else _cut(program, graph, lanes)
     group_of = {x: index for index, group in enumerate(groups) for op in group for x in op.outputs}
     leaving = {x for index, group in enumerate(groups) for op in group for x in op.operands
                if group_of.get(x, index) != index}  # fmt: skip
     leaving.update(graph.outputs)
-    layouts: dict[Operand, Any] = {}
+    layouts, plain = dict(input_layouts), set(plain_outputs)
     tasks: list[BoundTask] = []
     packings: list[Packing] = []
     for index, group in enumerate(groups):
         read = dict.fromkeys(x for operation in group for x in operation.operands if not x.is_constant)
         inputs = [operand for operand in read if group_of.get(operand) != index]
-        outputs = [x for operation in group for x in operation.outputs if x in leaving]
-        task, builder = _bind_task(program, graph, group, inputs, outputs, layouts, cores)
-        tasks.append(task)
+        outputs = {x: x in plain for operation in group for x in operation.outputs if x in leaving}
+        name = program.backend_name(group[0])
+        builder = _generate_task(program, group, {x: layouts.get(x) for x in inputs}, outputs, cores)
+        plan = builder.plan()
+        exported = dict(zip(outputs, plan.outputs, strict=True))
+        layouts.update((operand, tensor.order) for operand, tensor in exported.items())
+        if program.budget:
+            results = [exported[x] for x in exported if program.is_top_level and x in plain]
+            plan = charging(plan, program.budget, results)
+        sequence = builder.backend.sequence(plan)
+        tasks.append(BoundTask(name, tuple(inputs), tuple(outputs), plan, sequence, program.managers[name]))
         packings += builder.packings
     with program.store.preparing(packings):
         for task in tasks:
@@ -101,52 +135,38 @@ def _cut(program: Program, graph: Graph, lanes: int) -> list[list[Operation]]:
     if lanes == 1 and len({program.backend_name(operation) for operation in operations}) == 1:
         return [list(operations)]
     producer = {x: index for index, operation in enumerate(operations) for x in operation.outputs}
-    nodes = [
-        Node(
-            frozenset(producer[x] for x in operation.operands if x in producer),
-            program.backend_name(operation),
-            *program.backends[program.backend_name(operation)].cost(operation),
-        )
-        for operation in operations
-    ]
+    costs: dict[Hashable, Cost] = {}
+    nodes = []
+    for operation in operations:
+        name, key = program.backend_name(operation), operation.likeness or operation
+        if key not in costs:
+            costs[key] = program.backends[name].cost(operation)
+        predecessors = frozenset([producer[x] for x in operation.inputs if x in producer])
+        nodes.append(Node(predecessors, name, *costs[key]))
     return [[operations[index] for index in group] for group in partition(nodes, lanes)]
 
 
-def _bind_task(
+def _generate_task(
     program: Program,
-    graph: Graph,
     operations: Sequence[Operation],
-    inputs: Sequence[Operand],
-    outputs: Sequence[Operand],
-    layouts: dict[Operand, Any],
+    inputs: Mapping[Operand, Sequence[int] | None],
+    outputs: Mapping[Operand, bool],
     cores: int,
-) -> tuple[BoundTask, TensorBuilder]:
-    """`layouts` records each output's order of axes, for the tasks that read it."""
-    name = program.backend_name(operations[0])
-    backend = program.backends[name]
+) -> TensorBuilder:
+    """`inputs` gives each one's layout, and `outputs` whether each must be plain."""
+    backend = program.backends[program.backend_name(operations[0])]
     foreign = {operation.operands[0] for operation in operations if operation.type == "Permute"}
-    given = {x: Tensor.dynamic(x.name) if x in foreign else describe(x, layouts.get(x)) for x in inputs}
-    builder = TensorBuilder(backend, program.store, operations, given, outputs, cores)
-    exported = set(outputs)
+    given = {x: Tensor.dynamic(x.name) if x in foreign else describe(x, order) for x, order in inputs.items()}
+    builder = TensorBuilder(backend, program.store, operations, given, list(outputs), cores)
     for operation in operations:
         site = Site(builder, operation)
         if operation.type == "Permute":
-            transfer = TransferFunction(
-                program.backends[operation.attributes["source"]].memory, backend.memory
-            )
+            source = program.backends[operation.attributes["source"]]
+            transfer = TransferFunction(source.memory, backend.memory)
             site.emit(transfer, [builder.tensor(site.operand(0))], [site.output()])
         else:
-            generate(builder, operation, program.bodies_of(operation))
+            generate(builder, site, program.bodies_of)
         for operand in operation.outputs:
-            if operand in exported:
-                for_caller = program.is_top_level and operand in graph.outputs
-                plain = for_caller or (operand in graph.outputs and operand.type.is_static)
-                layouts[operand] = builder.export(site, operand, plain).order
-    plan = builder.plan()
-    if program.budget:
-        results = [x for operand, x in zip(outputs, plan.outputs, strict=True) if operand in graph.outputs]
-        plan = charging(plan, program.budget, results if program.is_top_level else ())
-    task = BoundTask(
-        name, tuple(inputs), tuple(outputs), plan, backend.sequence(plan), program.managers[name]
-    )
-    return task, builder
+            if operand in outputs:
+                builder.export(site, operand, outputs[operand])
+    return builder

@@ -18,24 +18,27 @@ from dataflow_rt.scheduler.tensors import Tensor
 Bodies = Mapping[str, Callable[[list[Array]], list[Array]]]
 
 
-def is_static(operation: Operation) -> bool:
-    return all(operand.type.is_static for operand in (*operation.operands, *operation.outputs))
+def generate(builder: TensorBuilder, site: Site, bodies_of: Callable[[Operation], Bodies]) -> None:
+    """Bodies run the subgraphs; one called "alone" runs the operation itself, on any shapes."""
+    if not _generate_without_reference(builder, site):
+        _generate_reference(builder, site, bodies_of(site.operation))
+    builder.notify_done(site.operation)
 
 
-def generate(builder: TensorBuilder, operation: Operation, bodies: Bodies) -> None:
-    """`bodies` run the subgraphs; one called "alone" runs the operation itself, on any shapes."""
-    site = Site(builder, operation)
-    if not all(x.type.is_static and 0 not in x.type.shape for x in (*operation.operands, *operation.outputs)):
-        _generate_reference(builder, site, bodies)
-    elif find_operator(operation.type).view and all(x.is_constant for x in operation.operands[1:]):
-        _generate_view(builder, site, bodies)
-    elif operation.type == "Concat":
+def _generate_without_reference(builder: TensorBuilder, site: Site) -> bool:
+    operation = site.operation
+    operands = operation.operands
+    for operand in (*operands, *operation.outputs):
+        if not operand.type.is_static or 0 in operand.type.shape:
+            return False
+    if find_operator(operation.type).view and all(x.is_constant for x in operands[1:]):
+        return _generate_view(builder, site)
+    if operation.type == "Concat":
         _generate_concat(builder, site)
-    elif generator := builder.backend.kernel_generator(operation):
+        return True
+    if generator := builder.backend.kernel_generator(operation):
         generator(site)
-    else:
-        _generate_reference(builder, site, bodies)
-    builder.notify_done(operation)
+    return generator is not None
 
 
 def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
@@ -53,22 +56,17 @@ def _generate_reference(builder: TensorBuilder, site: Site, bodies: Bodies) -> N
     site.emit(backend.shared(function(operation, backend.xp, tuple(planned), bodies)), inputs, outputs)
 
 
-def _generate_view(builder: TensorBuilder, site: Site, bodies: Bodies) -> None:
-    views = _views_of(builder, site.operation, site.input(0, fits=any_strides))
+def _generate_view(builder: TensorBuilder, site: Site) -> bool:
+    views = _views_of(builder, site.operation, builder.tensor(site.operand(0)))
     views = views or _views_of(builder, site.operation, site.input(0))
-    if views is None:
-        return _generate_reference(builder, site, bodies)
-    for operand, view in zip(site.operation.outputs, views, strict=True):
+    for operand, view in zip(site.operation.outputs, views or (), strict=bool(views)):
         builder.register(operand, view)
+    return bool(views)
 
 
 def _views_of(builder: TensorBuilder, operation: Operation, source: Tensor) -> list[Tensor] | None:
     """Each layer of a network takes the same views, so they are worked out once."""
-    parameters = tuple(
-        x and (x.type.dtype, x.type.shape, x.type.contents.tobytes()) for x in operation.inputs[1:]
-    )
-    attributes = str(operation.attributes), len(operation.outputs)
-    key = operation.type, attributes, parameters, source.shape, source.strides, source.offset
+    key = operation.likeness or operation, source.strides, source.offset
     if key not in builder.views:
         builder.views[key] = _windows_of(operation, source)
     windows = builder.views[key]

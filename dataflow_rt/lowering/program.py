@@ -50,13 +50,17 @@ class Program:
             else TensorManager(backend.memory, threads)
             for name, backend in backends.items()
         }
-        self._caches: defaultdict[str, OrderedDict[Hashable, Any]] = defaultdict(OrderedDict)
+        self._caches: defaultdict[Hashable, OrderedDict[Hashable, Any]] = defaultdict(OrderedDict)
         self._bodies: dict[Graph, Program] = {}
 
     def binding(self, signature: Signature, cut: str, cores: int) -> Binding:
         return self.cached("binding", (signature, cut, cores), lambda: self._bind(signature, cut, cores))
 
-    def cached(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+    @property
+    def has_bindings(self) -> bool:
+        return bool(self._caches["binding"])
+
+    def cached(self, kind: Hashable, key: Hashable, make: Callable[[], T]) -> T:
         """Keep what was made for a shape, dropping the least recently used of its kind."""
         cache = self._caches[kind]
         try:

@@ -6,10 +6,11 @@ and an output takes the place of an input that is read for the last time.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from dataflow_rt.lowering.packings import Packing, PackingStore
 from dataflow_rt.lowering.reference import CopyFunction
 from dataflow_rt.lowering.site import Fits, Site
 from dataflow_rt.scheduler.function import Step
+from dataflow_rt.scheduler.memory import HOST
 from dataflow_rt.scheduler.plan import TaskPlan
 from dataflow_rt.scheduler.tensors import Buffer, Tensor
 
@@ -32,7 +34,7 @@ def describe(operand: Operand, order: Sequence[int] | None = None) -> Tensor:
     """A tensor on a buffer of its own, with its axes in memory in `order`."""
     if not operand.type.is_static:
         return Tensor.dynamic(operand.name)
-    shape = [int(dim) for dim in operand.type.shape]
+    shape: Any = operand.type.shape
     if order is None:
         return Tensor.contiguous(operand.name, operand.type.dtype, shape)
     stored = Tensor.contiguous(operand.name, operand.type.dtype, [shape[axis] for axis in order])
@@ -54,37 +56,42 @@ class TensorBuilder:
         self.steps: list[Step] = []
         self.packings: list[Packing] = []
         self.kept_for_backward: dict[Operand, Tensor] = {}
-        self.readers = {(operation.type, x) for operation in operations for x in operation.inputs}
+        self._operations = operations
         self._store = store
         self._inputs = tuple(inputs.values())
         self._outputs: list[Tensor] = []
         self._tensors = dict(inputs)
         self._permuted: dict[tuple[Operand, tuple[int, ...]], Tensor] = {}
         self._reads = Counter([*outputs, *(x for operation in operations for x in operation.operands)])
-        self._reads_left: Counter[Buffer] = Counter()
+        self._reads_left: dict[Buffer, int] = defaultdict(int)
         self._not_ours = {tensor.buffer for tensor in self._inputs}
         self.views: dict[Hashable, list[Window] | None] = {}
         self._parts: dict[Operation, list[Tensor]] = {}
         self._concat_of = {
             operand: (operation, position)
             for operation in reversed(operations)
-            if operation.type == "Concat"
-            and all(x.type.is_static for x in (*operation.operands, *operation.outputs))
+            if operation.type == "Concat" and operation.is_static
             for counts in [Counter(operation.operands)]
             for position, operand in enumerate(operation.operands)
             if counts[operand] == 1
         }
 
+    @cached_property
+    def readers(self) -> set[tuple[str, Operand | None]]:
+        """Each operand of the task, with each type of operation that reads it."""
+        return {(operation.type, x) for operation in self._operations for x in operation.inputs}
+
     def tensor(self, operand: Operand) -> Tensor:
         """The operand as it lies. A constant is pinned when it is first asked for."""
-        if operand not in self._tensors:
-            tensor, memory = describe(operand), self.backend.memory
-            value = self.backend.pin(operand.type.value)
-            block = value if tensor.is_dynamic else memory.block_of(value, tensor)
-            buffer = Buffer(operand.name, tensor.buffer.nbytes, block)
-            self._tensors[operand] = Tensor(buffer, tensor.dtype, tensor.shape, tensor.strides)
-            self._not_ours.add(buffer)
-        return self._tensors[operand]
+        if (tensor := self._tensors.get(operand)) is None:
+            pinned = self.backend.pinned_tensors
+            if (tensor := pinned.get(operand)) is None:
+                tensor = self._pin(operand)
+                if self.backend.memory is HOST:  # A device's constants go when their last binding does.
+                    pinned[operand] = tensor
+            self._tensors[operand] = tensor
+            self._not_ours.add(tensor.buffer)
+        return tensor
 
     def read(self, site: Site, operand: Operand, order: Sequence[int] | None, fits: Fits) -> Tensor:
         tensor = self.tensor(operand)
@@ -105,16 +112,15 @@ class TensorBuilder:
         if own.is_dynamic:
             self.register(operand, own)
             return own
-        order = tuple(range(len(own.shape)) if order is None else order)
-        wanted = own.transposed(order)
+        wanted = own if order is None else own.transposed(order)
         tensor = (
             self._place_in_concat(operand, order, fits)
             or next((x for x in overwrite if x and self._can_overwrite(x, wanted)), None)
             or wanted
         )
-        if tensor is not wanted:  # If it overwrites a permuted copy, later readers need a new one.
+        if tensor is not wanted and self._permuted:  # Later readers of an overwritten copy need a new one.
             self._permuted = {key: x for key, x in self._permuted.items() if x.buffer is not tensor.buffer}
-        self.register(operand, tensor.transposed(_inverse(order)))
+        self.register(operand, tensor if order is None else tensor.transposed(_inverse(tuple(order))))
         return tensor
 
     def register(self, operand: Operand, tensor: Tensor) -> None:
@@ -172,10 +178,16 @@ class TensorBuilder:
         """Called after the last kernel is generated, so that extra tensors are planned with the rest."""
         return self.backend.plan(self.steps, self._inputs, self._outputs)
 
-    def _place_in_concat(self, operand: Operand, order: Sequence[int], fits: Fits) -> Tensor | None:
+    def _pin(self, constant: Operand) -> Tensor:
+        tensor, value = describe(constant), self.backend.pin(constant.type.value)
+        block = value if tensor.is_dynamic else self.backend.memory.block_of(value, tensor)
+        return replace(tensor, buffer=Buffer(constant.name, tensor.buffer.nbytes, block))
+
+    def _place_in_concat(self, operand: Operand, order: Sequence[int] | None, fits: Fits) -> Tensor | None:
         if operand not in self._concat_of:
             return None
         concat, position = self._concat_of[operand]
+        order = tuple(range(operand.type.rank) if order is None else order)
         part = self.concat_parts(concat, order)[position].transposed(order)
         return part if fits(part) else None
 

@@ -6,9 +6,10 @@ one; failing that fewer run at once; failing that kernels get one core, and so s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from dataflow_rt.errors import MemoryLimitError
@@ -16,11 +17,14 @@ from dataflow_rt.ir.types import Array
 from dataflow_rt.lowering.binding import Binding, Signature, input_types
 from dataflow_rt.lowering.costs import measure_workload
 from dataflow_rt.lowering.program import Program
-from dataflow_rt.lowering.specialize import specialize
+from dataflow_rt.lowering.specialize import specialize, with_sizes
+from dataflow_rt.lowering.staged_run import StagedRun
+from dataflow_rt.lowering.stages import Stages, cut_into_stages
 from dataflow_rt.passes.rows import RowAxes
 from dataflow_rt.runtime.footprint import held_bytes, peak_bytes
 from dataflow_rt.runtime.slicing import batch_size, even_slices, with_batch_size
 from dataflow_rt.scheduler.budget import Budget
+from dataflow_rt.scheduler.memory import HOST
 from dataflow_rt.sizes import format_size
 
 # What `Program.binding` takes: the inputs' shapes, how to cut the graph, and for how many cores.
@@ -38,9 +42,14 @@ class Part:
 
     rows: range | None
     key: BindingKey
-    binding: Binding
+    bind: Callable[[], Binding]
     run: Run | None
     """Runs all of it on the calling thread, where it is one task or has to be."""
+
+    @property
+    def binding(self) -> Binding:
+        """A part that runs in stages is bound as a whole only when this is asked for."""
+        return self.bind()
 
 
 class _Split(NamedTuple):
@@ -66,15 +75,35 @@ class Divider:
         else:
             split = self._within(self.program.budget.limit, signature, batch, most_rows)
         if not split.slices:
-            return (self._part(None, signature, split.cores),)
+            return (self._in_stages(signature, split.cores) or self._part(signature, split.cores),)
         by_size = self._part_for_each_size(signature, split)
-        return tuple(Part(rows, (p := by_size[len(rows)]).key, p.binding, p.run) for rows in split.slices)
+        return tuple(replace(by_size[len(rows)], rows=rows) for rows in split.slices)
+
+    @cached_property
+    def _stages(self) -> Stages | None:
+        """Values between stages are host arrays, and no plan counts them."""
+        backend, *others = self.program.backends.values()
+        if others or backend.memory is not HOST or self.program.budget or self.granularity == "op":
+            return None
+        return cut_into_stages(self.program.graph)
+
+    def _in_stages(self, signature: Signature, cores: int) -> Part | None:
+        """Not for a model's first shape, which is often its only one."""
+        if not self.program.has_bindings or self._stages is None:
+            return None
+        # Weakly, since the program keeps its parts, and a model that is dropped should be freed at once.
+        run = StagedRun(weakref.proxy(self.program), self._stages, signature, cores)
+        return Part(None, (signature, "whole", cores), run.whole, run)
 
     def _preferred_rows(self, signature: Signature) -> int:
         graph, one_row = self.program.graph, self._with_rows(signature, 1)
-        workload = self.program.cached(
-            "workload", one_row, lambda: measure_workload(specialize(graph, input_types(graph, one_row)))
-        )
+        if self._stages:
+            sizes = self._stages.rounded(graph.named_sizes(entry and entry[1] for entry in one_row))
+            key: Hashable = tuple(sizes.values())
+            concrete = partial(with_sizes, graph, sizes)
+        else:
+            key, concrete = one_row, partial(specialize, graph, input_types(graph, one_row))
+        workload = self.program.cached("workload", key, lambda: measure_workload(concrete()))
         return next(iter(self.program.backends.values())).slice_rows(workload)
 
     def _split(self, batch: int, most_rows: int) -> _Split:
@@ -115,14 +144,14 @@ class Divider:
 
     def _bindings(self, signature: Signature, split: _Split) -> list[Binding]:
         if not split.slices:
-            return [self._part(None, signature, split.cores).binding]
+            return [self._part(signature, split.cores).binding]
         return [part.binding for part in self._part_for_each_size(signature, split).values()]
 
     def _part_for_each_size(self, signature: Signature, split: _Split) -> dict[int, Part]:
         sizes = sorted(set(map(len, split.slices)))
-        return {size: self._part(None, self._with_rows(signature, size), split.cores) for size in sizes}
+        return {size: self._part(self._with_rows(signature, size), split.cores) for size in sizes}
 
-    def _part(self, rows: range | None, signature: Signature, cores: int) -> Part:
+    def _part(self, signature: Signature, cores: int) -> Part:
         budget = self.program.budget
         cut = "op" if self.granularity == "op" else "branches" if self.lanes > 1 and not budget else "whole"
         binding = self.program.binding(signature, cut, cores)
@@ -131,7 +160,7 @@ class Divider:
             most = max(_MOST_GROWTH * peak_bytes(whole), peak_bytes(whole) + _LITTLE_BYTES)
             if len(whole.tasks) == 1 and peak_bytes(binding, cores) > most:
                 cut, binding = "whole", whole
-        return Part(rows, (signature, cut, cores), binding, as_one_task(binding, budget))
+        return Part(None, (signature, cut, cores), lambda: binding, as_one_task(binding, budget))
 
     def _with_rows(self, signature: Signature, rows: int) -> Signature:
         assert self.row_axes is not None
@@ -157,19 +186,10 @@ def as_one_task(binding: Binding, budget: Budget | None) -> Run | None:
 def runs_alone(binding: Binding) -> bool:
     """Whether it takes memory beside one arena, and so runs with nothing else under a limit."""
     return len(binding.tasks) > 1 or any(
-        operation.subgraphs or not all(x.type.is_static for x in (*operation.operands, *operation.outputs))
-        for operation in binding.graph.operations
+        operation.subgraphs or not operation.is_static for operation in binding.graph.operations
     )
 
 
 def _run_alone(budget: Budget, binding: Binding, held: int, inputs: Sequence[Array]) -> list[Array]:
-    last_reader = {operand: task for task in binding.tasks for operand in task.inputs}
-    last_reader = {x: task for x, task in last_reader.items() if x not in binding.graph.outputs}
-    values = dict(zip(binding.graph.inputs, inputs, strict=True))
     with budget.alone(held):
-        for task in binding.tasks:
-            values.update(zip(task.outputs, task.run([values[x] for x in task.inputs]), strict=True))
-            for operand in task.inputs:
-                if last_reader.get(operand) is task:
-                    del values[operand]
-    return [values[operand] for operand in binding.graph.outputs]
+        return binding.run_in_order(inputs)

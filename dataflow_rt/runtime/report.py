@@ -78,7 +78,7 @@ def largest_binding(parts: Sequence[Part]) -> Binding:
 
 
 def _constant_bytes(bindings: Iterable[Binding]) -> int:
-    """Each task describes a constant anew, so they are told apart by where they lie."""
+    """Tasks may each describe the same constant, so they are told apart by where they lie."""
     stored: dict[object, int] = {}
     computed = 0
     for binding in bindings:

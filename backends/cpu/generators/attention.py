@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,7 +28,8 @@ def attention(site: Site) -> None:
     order = (0, 2, 1, 3) if len(heads) == 2 else tuple(range(len(heads) + 2))
     y = site.output(0, order, has_adjacent_columns).transposed(order)
     q, keys, v = (x.broadcast_to((*heads, *x.shape[-2:])) for x in (q, keys, v))
-    offsets = np.stack([offsets_of(heads, x.strides) for x in (q, keys, v, mask or q, y)], axis=1)
+    offsets = _head_offsets(tuple(heads), *[x.strides[:-2] for x in (q, keys, v, mask or q, y)])
+    count = len(offsets) - 1
 
     blocking = Blocking(math.ceil(queries / _QUERIES_PER_BLOCK), TILE_ROWS, 1, width, True)
     most_queries, padded = blocking.most_rows(queries), round_up(positions, LANES)
@@ -35,13 +37,13 @@ def attention(site: Site) -> None:
     launch(
         site,
         load_kernel("attention.attend"),
-        len(offsets) * blocking.items,
+        count * blocking.items,
         y,
-        flops=2 * len(offsets) * max(queries, 16) * positions * (depth + width + 16),
+        flops=2 * count * max(queries, 16) * positions * (depth + width + 16),
         scratch_bytes=4 * (floats + round_up(most_queries, LANES)) + POINTER_BYTES * most_queries,
         blocking=blocking.table(),
         most_queries=most_queries,
-        heads=np.concatenate([offsets, offsets[-1:]]),
+        heads=offsets,
         q=q,
         q_stride=q.strides[-2],
         queries=queries,
@@ -61,6 +63,13 @@ def attention(site: Site) -> None:
         y=y,
         y_stride=y.strides[-2],
     )
+
+
+@lru_cache(maxsize=8)
+def _head_offsets(heads: tuple[int, ...], *strides: tuple[int, ...]) -> np.ndarray:
+    """Where each head starts in each tensor, and a spare row. All layers share it."""
+    offsets = offsets_of(heads, *strides)
+    return np.concatenate([offsets, offsets[-1:]])
 
 
 def _mask(site: Site, shape: tuple[int, ...]) -> Tensor:

@@ -20,6 +20,16 @@ _LEAST_OWN_ROWS, _LEAST_OWN_PREPARED_ROWS = 110, 48
 _PRODUCTS_PER_FETCH = 32
 
 
+class Product(NamedTuple):
+    """`groups` matrix products of one size. `depth` counts all the `taps` of a convolution's window."""
+
+    rows: int
+    depth: int
+    columns: int
+    groups: int
+    taps: int = 1
+
+
 class Blocking(NamedTuple):
     """Blocks of nearly equal numbers of units. Each thread's items are adjacent along the outermost side."""
 
@@ -62,21 +72,14 @@ def _column_teams(tiles: int, panels: int, panel: int, taps: int, cores: int) ->
 
 @lru_cache(maxsize=256)
 def choose_blocking(
-    rows: int,
-    depth: int,
-    columns: int,
-    groups: int,
-    most_rows: int,
-    cores: int,
-    panel: int = PANEL,
-    prepares_rows: bool = False,
-    taps: int = 1,
+    product: Product, most_rows: int, cores: int, panel: int = PANEL, prepares_rows: bool = False
 ) -> Blocking:
     """Rows go in blocks of at most `most_rows`, and more cuts are made only to give the cores equal work.
 
     A thread that keeps to its own rows finds them in its cache from layer to layer, but reads all of the
     weights. So columns are shared out only where each thread's rows would be few.
     """
+    rows, depth, columns, groups, taps = product
     tiles, panels = math.ceil(rows / TILE_ROWS), math.ceil(columns / panel)
     row_blocks = math.ceil(tiles / max(1, most_rows // TILE_ROWS))
     worth = int(2 * groups * max(rows, 16) * depth * columns / FLOPS_PER_SECOND / LEAST_SPLIT_SECONDS)

@@ -15,12 +15,12 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_count,
     row_stride,
 )
-from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors, launch_product
+from dataflow_rt.backends.cpu.generators.matmul import ONE_GROUP, epilogue_tensors, launch_product
 from dataflow_rt.backends.cpu.generators.padding import padded_lines
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
-from dataflow_rt.backends.cpu.generators.windows import window_table
+from dataflow_rt.backends.cpu.generators.windows import window_of, window_table
 from dataflow_rt.lowering.site import Site, any_strides
-from dataflow_rt.ops.windows import Window, resolve_window
+from dataflow_rt.ops.windows import Window
 from dataflow_rt.scheduler.tensors import Tensor
 
 # With fewer channels than this, a tap is too short a run, and a whole line of taps is made one.
@@ -28,11 +28,9 @@ _FEW_CHANNELS = 16
 
 
 def convolution(site: Site) -> None:
-    attributes = site.attributes["conv"]
     batch, channels, *spatial = map(int, site.operand(0).type.shape)
     filters, depth, *kernel = map(int, site.operand(1).type.shape)
-    geometry = {name: attributes[name] for name in ("auto_pad", "strides", "dilations", "pads")}
-    window = resolve_window(spatial, kernel, **geometry)
+    window = window_of(spatial, kernel, site.attributes["conv"])
     weights = site.operand(1).type.value
     if depth == 1 and filters == channels > 1 and kernel[-1] <= depthwise.MOST_TAPS:
         depthwise.convolve(site, window, weights)
@@ -101,7 +99,7 @@ def _direct_on_two_pixels(site: Site, window: Window, channels: int, filters: in
         weights,
         y,
         shape=shape,
-        groups=np.zeros((1, 3)),
+        groups=ONE_GROUP,
         strides=(0, 2 * filters),
         window=table,
         bias=bias,

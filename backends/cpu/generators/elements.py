@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import launch
-from dataflow_rt.backends.cpu.generators.strided import block_space, merged_axes
+from dataflow_rt.backends.cpu.generators.strided import block_space, elementwise_tensors, merged_axes
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES, OPERATORS
 from dataflow_rt.ir.graph import Operation
-from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.site import Site
 
 _BLOCK = 16384
 _MOST_COLUMNS = 4096
@@ -28,11 +26,7 @@ def accepts(operation: Operation) -> bool:
 
 def apply(site: Site) -> None:
     operation = site.operation
-    shape = tuple(map(int, operation.outputs[0].type.shape))
-    spread = [site.input(i, fits=any_strides).broadcast_to(shape) for i in range(len(operation.operands))]
-    order = max(spread, key=lambda x: math.prod(n for n, s in zip(shape, x.strides, strict=True) if s)).order
-    spread = [tensor.transposed(order) for tensor in spread]
-    y = site.output(0, order, lambda x: merged_axes(x)[1][0][-1] == 1)
+    spread, y = elementwise_tensors(site)
     condition, a, b = spread if operation.type == "Where" else (spread[0], spread[0], spread[-1])
     sizes, strides = merged_axes(a, b, condition, y)
     space, items = block_space(sizes, _BLOCK, _MOST_COLUMNS)

@@ -53,6 +53,9 @@ class Function(NamedTuple):
     beta: float = 0.0
 
 
+_UNCHANGED = Function(Code.CLAMP, -math.inf, math.inf)
+
+
 def unary_function(
     operator: str, attributes: Mapping[str, Any], parameters: Sequence[float | None]
 ) -> Function:
@@ -72,4 +75,5 @@ def unary_function(
 
 def epilogue(activation: Activation | None) -> dict[str, Any]:
     """The arguments by which a kernel takes its activation."""
-    return unary_function(*(activation or Activation("Clip", {})))._asdict()
+    code, alpha, beta = unary_function(*activation) if activation else _UNCHANGED
+    return {"code": code, "alpha": alpha, "beta": beta}

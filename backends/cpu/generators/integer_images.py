@@ -19,6 +19,7 @@ from dataflow_rt.backends.cpu.generators.integer_tables import (
     unsigned_flip,
 )
 from dataflow_rt.backends.cpu.generators.launching import channels_last, ints, is_float32, launch, row_count
+from dataflow_rt.backends.cpu.generators.windows import window_of
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import LAST_POSITION
@@ -103,11 +104,8 @@ def depthwise(site: Site, x: Tensor, window: Window, weights: Weights, y: Tensor
 
 def _pool_operands(site: Site, attributes: Any) -> tuple[Tensor, Window, Tensor]:
     order = channels_last(site.operand(0).type.rank)
-    x, names = site.input(0, order), ("auto_pad", "strides", "dilations", "pads", "ceil_mode")
-    geometry = {name: attributes[name] for name in names if name in attributes}
-    return *planar(x, resolve_window(x.shape[1:-1], attributes["kernel_shape"], **geometry)), site.output(
-        0, order
-    )
+    x = site.input(0, order)
+    return *planar(x, window_of(x.shape[1:-1], attributes["kernel_shape"], attributes)), site.output(0, order)
 
 
 def max_pool(site: Site) -> None:

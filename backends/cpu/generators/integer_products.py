@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.generators.blocking import choose_blocking
+from dataflow_rt.backends.cpu.generators.blocking import Product, choose_blocking
 from dataflow_rt.backends.cpu.generators.functions import epilogue
 from dataflow_rt.backends.cpu.generators.integer_images import depthwise, planar
 from dataflow_rt.backends.cpu.generators.integer_tables import (
@@ -28,7 +28,7 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_count,
     row_stride,
 )
-from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES
+from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_of
 from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, LANES, PANEL, SIGNED_DOT, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
@@ -111,8 +111,7 @@ def convolution(site: Site) -> None:
     order = channels_last(site.operand(0).type.rank)
     x, weights = site.input(0, order), Weights.of(site)
     filters, depth, *kernel = weights.source.shape
-    geometry = {name: attributes[name] for name in ("auto_pad", "strides", "dilations", "pads")}
-    image, window = planar(x, resolve_window(x.shape[1:-1], kernel, **geometry))
+    image, window = planar(x, window_of(x.shape[1:-1], kernel, attributes))
     if depth == 1 and filters == x.shape[-1] > 1 and "storage" in site.attributes:
         return depthwise(site, image, window, weights, site.output(0, order))
     is_pointwise = set(window.kernel + window.strides) == {1} and image.shape[1:3] == window.output
@@ -163,10 +162,8 @@ def _launch_product(
     unit = byte_tile_rows(math.ceil(min(columns, PANEL) / LANES))
     most_rows = max(_BLOCK_SUMS // round_up(min(span, columns), LANES), 2 * unit)
     cost = math.ceil((4 * len(offsets) * _FLOPS_PER_PRODUCT + _FLOPS_PER_SUM) / 2)
-    if period:
-        blocking = choose_blocking(rows, cost * columns, 1, groups, most_rows, site.cores)
-    else:
-        blocking = choose_blocking(rows, cost, columns, groups, most_rows, site.cores)
+    product = Product(rows, cost * columns, 1, groups) if period else Product(rows, cost, columns, groups)
+    blocking = choose_blocking(product, most_rows, site.cores)
     blocking = blocking._replace(row_unit=unit, row_blocks=min(blocking.row_blocks, math.ceil(rows / unit)))
     block_rows = blocking.most_rows(rows) + MOST_BYTE_TILE_ROWS
     sums_bytes = round_up(4 * (block_rows * span + BYTE_LANES), BYTE_LANES)

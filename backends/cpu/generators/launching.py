@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from dataflow_rt.backends.cpu.host import LANES, round_up
-from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, Place
+from dataflow_rt.backends.cpu.native.function import Launch, NativeFunction, in_arrays
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.site import Site
 from dataflow_rt.native.loader import Kernel
@@ -38,18 +38,20 @@ def launch(
 ) -> None:
     """Emit one launch. `scratch_bytes` is for each thread."""
     writes = writes if isinstance(writes, tuple) else (writes,)
-    reads = list(dict.fromkeys(x for x in arguments.values() if isinstance(x, Tensor) and x not in writes))
-    traffic = sum(min(x.size * x.dtype.itemsize, x.buffer.nbytes or 0) for x in (*reads, *writes))
+    reads = [x for x in arguments.values() if type(x) is Tensor and x not in writes]
+    reads = [*{id(x): x for x in reads}.values()]
+    tensors = [*reads, *writes]
+    traffic = sum([min(math.prod(x.shape) * x.dtype.itemsize, x.buffer.nbytes or 0) for x in tensors])
     seconds = max(flops / FLOPS_PER_SECOND, traffic / BYTES_PER_SECOND)
     scratch = [site.extra((site.cores, round_up(scratch_bytes, 128)), np.uint8)] if scratch_bytes else []
-    places = {tensor: Place(base, 0) for base, tensor in enumerate((*reads, *writes, *scratch), 1)}
-    launches = [Launch(kernel, items, seconds, next(iter(scratch), None), arguments)]
-    function = NativeFunction(site.backend.team, site.cores, launches, places)  # type: ignore[attr-defined]
+    launches = [Launch(kernel, items, seconds, scratch[0] if scratch else None, arguments)]
+    team = site.backend.team  # type: ignore[attr-defined]
+    function = NativeFunction(team, site.cores, launches, partial(in_arrays, tensors + scratch))
     site.emit(function, reads, writes, scratch, operator)
 
 
 def is_float32(operation: Operation) -> bool:
-    return all(operand.type.dtype == FLOAT32 for operand in (*operation.operands, *operation.outputs))
+    return {operand.type.dtype for operand in (*operation.operands, *operation.outputs)} == {FLOAT32}
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -81,11 +83,13 @@ def row_count(matrix: Tensor) -> int:
     return math.prod(matrix.shape[:-1])
 
 
-def offsets_of(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-    """The offset of each index into a shape, in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for size, stride in zip(shape, strides, strict=False):
-        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+def offsets_of(shape: Sequence[int], *strides: Sequence[int]) -> np.ndarray:
+    """A row for each index into a shape, in row-major order, with its offset by each of the strides."""
+    steps = np.array([own[: len(shape)] for own in strides], np.int64)
+    offsets = np.zeros((1, len(strides)), np.int64)
+    for size, step in zip(shape, steps.T, strict=True):
+        if size > 1:
+            offsets = (offsets[:, None] + np.arange(size)[:, None] * step).reshape(-1, len(strides))
     return offsets
 
 

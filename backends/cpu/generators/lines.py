@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import FLOAT32, channels_last, is_float32, launch
+from dataflow_rt.backends.cpu.generators.rows import axis_innermost
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES
@@ -66,9 +67,7 @@ def running_sum(site: Site) -> None:
 
 
 def log_softmax(site: Site) -> None:
-    lying = site.input(0, fits=any_strides).order
-    axis = site.attributes["axis"] % len(lying)
-    order = (*(other for other in lying if other != axis), axis)
+    order = axis_innermost(site)
     x = site.input(0, order)
     y, length = site.output(0, order, overwrite=[x]), x.shape[-1]
     launch(

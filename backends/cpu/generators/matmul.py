@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.generators.blocking import choose_blocking
+from dataflow_rt.backends.cpu.generators.blocking import Product, choose_blocking
 from dataflow_rt.backends.cpu.generators.functions import epilogue
 from dataflow_rt.backends.cpu.generators.launching import (
     has_adjacent_columns,
@@ -26,6 +26,7 @@ from dataflow_rt.lowering.site import Site, any_strides
 from dataflow_rt.scheduler.tensors import Tensor, contiguous_strides
 
 _MOST_BLOCK_ROWS = 264
+ONE_GROUP = np.zeros((1, 3), np.int64)
 
 
 def epilogue_tensors(
@@ -56,26 +57,17 @@ def launch_product(
     most_rows = min(_MOST_BLOCK_ROWS, CORE_CACHE_BYTES // 2 // (4 * min(depth * min(taps, 2), MOST_DEPTH)))
     if taps > 1 and taps * depth * columns < 1 << 16:  # With few weights, the table is what must stay near.
         most_rows = max(48, 512 // taps)
-    blocking = choose_blocking(
-        rows,
-        taps * depth,
-        columns,
-        len(groups),
-        most_rows,
-        site.cores,
-        weights.panel,
-        weights.is_paired,
-        taps,
-    )
-    work_floats = weights.work_floats(blocking.most_rows(rows))
+    product = Product(rows, taps * depth, columns, len(groups), taps)
+    blocking = choose_blocking(product, most_rows, site.cores, weights.panel, weights.is_paired)
+    most_rows = blocking.most_rows(rows)
+    work_floats = weights.work_floats(most_rows)
     launch(
         site,
         load_kernel("products.product", int(weights.is_paired)),
         len(groups) * blocking.items,
         y,
         flops=2 * len(groups) * max(rows, 16) * taps * depth * columns,  # Few rows wait for their weights.
-        scratch_bytes=4 * (work_floats + round_up(depth, LANES))
-        + POINTER_BYTES * taps * blocking.most_rows(rows),
+        scratch_bytes=4 * (work_floats + round_up(depth, LANES)) + POINTER_BYTES * taps * most_rows,
         blocking=blocking.table(),
         work_floats=work_floats,
         groups=np.ascontiguousarray(groups, np.int64),
@@ -113,7 +105,7 @@ def fully_connected(site: Site) -> None:
         weights,
         y,
         shape=(row_count(x), x.shape[-1], y.shape[-1]),
-        groups=np.zeros((1, 3)),
+        groups=ONE_GROUP,
         strides=(row_stride(x), row_stride(y)),
         bias=bias,
         residual=residual,
@@ -128,6 +120,6 @@ def matmul(site: Site) -> None:
     x = x.broadcast_to((*batch, rows, x.shape[-1]))
     leading = tuple(map(int, site.operand(1).type.shape[:-2]))
     matrices = replace(y, shape=leading, strides=contiguous_strides(leading)).broadcast_to(batch)
-    groups = np.stack([offsets_of(batch, tensor.strides) for tensor in (x, matrices, y)], axis=1)
+    groups = offsets_of(batch, x.strides, matrices.strides, y.strides)
     shape = (rows, x.shape[-1], columns)
     launch_product(site, x, weights, y, shape=shape, groups=groups, strides=(x.strides[-2], y.strides[-2]))

@@ -16,13 +16,13 @@ from dataflow_rt.backends.cpu.generators.launching import (
     row_count,
     row_stride,
 )
-from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
+from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_of, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.lowering.site import ExtraScope, Site
 from dataflow_rt.native.loader import Kernel
 from dataflow_rt.ops.pooling import window_counts
-from dataflow_rt.ops.windows import Window, resolve_window
+from dataflow_rt.ops.windows import Window
 from dataflow_rt.scheduler.tensors import Tensor
 
 
@@ -59,10 +59,7 @@ def pooling(site: Site) -> None:
     """MaxPool without indices, and AveragePool."""
     order = channels_last(site.operand(0).type.rank)
     x, y = site.input(0, order, has_adjacent_columns), site.output(0, order, is_matrix)
-    geometry = {
-        name: site.attributes[name] for name in ("auto_pad", "strides", "dilations", "pads", "ceil_mode")
-    }
-    window = resolve_window(x.shape[1:-1], site.attributes["kernel_shape"], **geometry)
+    window = window_of(x.shape[1:-1], site.attributes["kernel_shape"], site.attributes)
     takes_maximum = site.operation.type == "MaxPool"
     if takes_maximum and site.has_backward("MaxPoolGradient"):
         winners = site.extra(y.shape, scope=ExtraScope.FORWARD_TO_BACKWARD)

@@ -46,10 +46,15 @@ def normalization(site: Site) -> None:
     )
 
 
-def softmax(site: Site) -> None:
+def axis_innermost(site: Site) -> tuple[int, ...]:
+    """The order that the input lies in, but with the operation's axis last."""
     lying = site.input(0, fits=any_strides).order
     axis = site.attributes["axis"] % len(lying)
-    order = (*(other for other in lying if other != axis), axis)
+    return (*(other for other in lying if other != axis), axis)
+
+
+def softmax(site: Site) -> None:
+    order = axis_innermost(site)
     x = site.input(0, order, is_matrix)
     y = site.output(0, order, is_matrix, overwrite=[x])
     launch(

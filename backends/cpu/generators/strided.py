@@ -99,16 +99,20 @@ def _instruction(step: ElementStep, operands: Sequence[Operand]) -> tuple[Functi
     return unary_function(step.operator, step.attributes, parameters), first, first
 
 
-def chain(site: Site) -> None:
-    operands, steps = site.operation.operands, site.attributes["steps"]
+def elementwise_tensors(site: Site, in_place: bool = False) -> tuple[list[Tensor], Tensor]:
+    """The inputs at the output's shape, and the output, all in the order that the largest input lies."""
     shape = tuple(map(int, site.operation.outputs[0].type.shape))
-    given = [site.input(index, fits=any_strides) for index in range(len(operands))]
+    given = [site.input(index, fits=any_strides) for index in range(len(site.operation.operands))]
     spread = [tensor.broadcast_to(shape) for tensor in given]
     order = max(spread, key=lambda x: math.prod(n for n, s in zip(shape, x.strides, strict=True) if s)).order
     spread = [tensor.transposed(order) for tensor in spread]
-    whole = [x for x, own in zip(spread, given, strict=True) if own.shape == shape]
-    y = site.output(0, order, lambda x: merged_axes(x)[1][0][-1] == 1, overwrite=whole)
+    whole = [x for x, own in zip(spread, given, strict=True) if in_place and own.shape == shape]
+    return spread, site.output(0, order, lambda x: merged_axes(x)[1][0][-1] == 1, overwrite=whole)
 
+
+def chain(site: Site) -> None:
+    operands, steps = site.operation.operands, site.attributes["steps"]
+    spread, y = elementwise_tensors(site, in_place=True)
     sizes, strides = merged_axes(*spread, y)
     space, items = block_space(sizes, _CHAIN_BLOCK, _CHAIN_BLOCK)
     instructions = [_instruction(step, operands) for step in steps]

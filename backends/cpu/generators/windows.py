@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dataflow_rt.backends.cpu.native.layout import PADDING
-from dataflow_rt.ops.windows import Window
+from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor
 
 POINTER_BYTES = 8
+
+
+def window_of(spatial: Sequence[int], kernel: Sequence[int], attributes: Mapping[str, Any]) -> Window:
+    """The window of a convolution or a pool with these attributes."""
+    names = ("auto_pad", "strides", "dilations", "pads", "ceil_mode")
+    return resolve_window(spatial, kernel, **{name: attributes[name] for name in names if name in attributes})
 
 
 def window_table(window: Window, image: Tensor, column_taps: Sequence[int] | None = None) -> np.ndarray:

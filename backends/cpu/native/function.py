@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,61 +35,64 @@ class Launch(NamedTuple):
     arguments: Mapping[str, Any]
 
 
-class Place(NamedTuple):
-    """Where a tensor starts: bytes past one of the call's arrays (from 1), or an address (base 0)."""
-
-    base: int
-    offset: int
+# Where a tensor starts: bytes past one of the call's arrays (from 1), or an address (base 0).
+Place: TypeAlias = tuple[int, int]
 
 
 class NativeFunction:
-    """Launches that run in one call. `places` locates their tensors among the arrays that `run` gets."""
+    """Launches that run in one call. `locate` finds their tensors among the arrays that `run` gets."""
 
     def __init__(
-        self, team: Team, cores: int, launches: Sequence[Launch], places: Mapping[Tensor, Place]
+        self, team: Team, cores: int, launches: Sequence[Launch], locate: Callable[[Tensor], Place]
     ) -> None:
         self.team = team
         self.cores = cores
         self.launches = launches
-        self._places = places
-        shared_seconds = sum(launch.seconds for launch in launches if launch.items > 1)
-        self._lanes = min(cores, 1 + int(shared_seconds / _LEAST_SHARED_SECONDS))
+        self._locate = locate
 
     def prepare(self) -> None:
         script_routine("run")
-        fields = list(chain.from_iterable(map(self._record, self.launches)))
-        self._script = (ctypes.c_int64 * len(fields)).from_buffer(np.array(fields, np.int64).data)
+        shared_seconds = sum([launch.seconds for launch in self.launches if launch.items > 1])
+        self._lanes = min(self.cores, 1 + int(shared_seconds / _LEAST_SHARED_SECONDS))
+        fields = array("q", [*chain.from_iterable(map(self._record, self.launches))])
+        self._script = (ctypes.c_char * (8 * len(fields))).from_buffer(fields)
 
     def run(self, inputs: Sequence[Any], outputs: list[Any], scratch: Sequence[Any]) -> None:
-        bases = [address_of(array) for array in (*inputs, *outputs, *scratch)]
+        bases = [*map(address_of, (*inputs, *outputs, *scratch))]
         self.team.run(self._script, len(self.launches), bases, self._lanes)
 
     def _record(self, launch: Launch) -> list[int]:
-        parameters = launch.kernel.parameters
-        assert parameters.keys() == launch.arguments.keys() and len(parameters) < MOST_ARGUMENTS
-        scratch_stride = launch.scratch.strides[0] * launch.scratch.dtype.itemsize if launch.scratch else 0
-        record = [launch.kernel.address, launch.items, scratch_stride, 1 + len(parameters)]
-        record += self._pointer(launch.scratch)
-        for name, kind in parameters.items():
-            value = launch.arguments[name]
-            if kind == "pointer":
-                record += self._pointer(value)
-            else:
+        kernel, items, _, scratch, arguments = launch
+        assert len(kernel.parameters) == len(arguments) < MOST_ARGUMENTS
+        scratch_stride = scratch.strides[0] * scratch.dtype.itemsize if scratch else 0
+        record = [kernel.address, items, scratch_stride, 1 + len(arguments)]
+        record += self._locate(scratch) if scratch else (0, 0)
+        for name, kind in kernel.parameters.items():
+            value = arguments[name]
+            if kind != "pointer":
                 record += 0, float_bits(value) if kind == "float" else value
+            elif isinstance(value, Tensor):
+                record += self._locate(value)
+            elif value is None:
+                record += 0, 0
+            else:
+                record += 0, address_of(value.get() if isinstance(value, Packing) else value)
         return record
 
-    def _pointer(self, value: Tensor | Packing | np.ndarray | None) -> tuple[int, int]:
-        if isinstance(value, Tensor):
-            return self._places[value]
-        return 0, 0 if value is None else address_of(value.get() if isinstance(value, Packing) else value)
 
-
-def address_of(array: np.ndarray) -> int:
-    return array.ctypes.data
+def address_of(values: np.ndarray) -> int:
+    """What NumPy's own PyArray_DATA reads. `ctypes.data` takes several times as long."""
+    assert isinstance(values, np.ndarray)
+    return ctypes.c_ssize_t.from_address(id(values) + object.__basicsize__).value
 
 
 def float_bits(value: float) -> int:
     return int.from_bytes(ctypes.c_float(value), "little")
+
+
+def in_arrays(tensors: Sequence[Tensor], tensor: Tensor) -> Place:
+    """For a function that is not merged, and so gets an array for each of its tensors."""
+    return 1 + tensors.index(tensor), 0
 
 
 def merge_native_steps(plan: TaskPlan) -> TaskPlan:
@@ -104,17 +108,20 @@ def merge_native_steps(plan: TaskPlan) -> TaskPlan:
 
 def _merged(steps: Sequence[Step], plan: TaskPlan, arena: Tensor) -> Step:
     bases: dict[Buffer, int] = {}
-    places = {}
-    for tensor in (tensor for step in steps for tensor in step.tensors):
-        buffer, start = tensor.buffer, tensor.offset * tensor.dtype.itemsize
+    starts: dict[Buffer, Place] = {}
+    for buffer in {tensor.buffer: None for step in steps for tensor in step.tensors}:
         if buffer.constant is not None:
-            places[tensor] = Place(0, address_of(buffer.constant) + start)
-            continue
-        if buffer in plan.offsets:
-            buffer, start = arena.buffer, start + plan.offsets[buffer]
-        places[tensor] = Place(bases.setdefault(buffer, len(bases) + 1), start)
+            starts[buffer] = 0, address_of(buffer.constant)
+        else:
+            block = arena.buffer if buffer in plan.offsets else buffer
+            starts[buffer] = bases.setdefault(block, len(bases) + 1), plan.offsets.get(buffer, 0)
+
+    def locate(tensor: Tensor) -> Place:
+        base, start = starts[tensor.buffer]
+        return base, start + tensor.offset * tensor.dtype.itemsize
+
     functions = [step.function for step in steps if isinstance(step.function, NativeFunction)]
     launches = [launch for function in functions for launch in function.launches]
-    function = NativeFunction(functions[0].team, functions[0].cores, launches, places)
+    function = NativeFunction(functions[0].team, functions[0].cores, launches, locate)
     blocks = tuple(Tensor(buffer, shape=(buffer.nbytes or 0,), strides=(1,)) for buffer in bases)
     return Step(function, (), (), blocks, steps[0].node, "Native")
