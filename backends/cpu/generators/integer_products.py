@@ -153,12 +153,13 @@ def _launch_product(
             or rows * columns < period
         ):
             period = 0
-        name, finish = "quantized_product", _requantizing(site, weights, period)
+        span = columns if period else PANEL
+        name, finish = "quantized_product", {**_requantizing(site, weights, period), "span": span}
     else:
+        span = PANEL
         name, finish = "scaled_product", _rescaling(site, weights, residual)
 
     offsets = np.tile((left.taps[:, None] + np.arange(0, left.depth, 4)).ravel(), weights.planes)
-    span = columns if period else PANEL
     unit = byte_tile_rows(math.ceil(min(columns, PANEL) / LANES))
     most_rows = max(_BLOCK_SUMS // round_up(min(span, columns), LANES), 2 * unit)
     cost = math.ceil((4 * len(offsets) * _FLOPS_PER_PRODUCT + _FLOPS_PER_SUM) / 2)
@@ -182,7 +183,6 @@ def _launch_product(
         quads=len(offsets),
         weights=_panels(weights, groups, left),
         largest=weights.packed("largest", 8, lambda w: ints(np.abs(w).max())),
-        span=span,
         sums_bytes=sums_bytes,
         y=y,
         y_stride=row_stride(y),

@@ -66,7 +66,6 @@ def softmax(site: Site) -> None:
         x=x,
         x_stride=row_stride(x),
         length=x.shape[-1],
-        mask=None,
         y=y,
         y_stride=row_stride(y),
     )

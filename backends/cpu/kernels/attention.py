@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.gemm import bare, moved, multiply, pack, padded, point_at_rows
 from dataflow_rt.backends.cpu.kernels.products import locate_block
 from dataflow_rt.backends.cpu.kernels.rows import exponentiate, scale_and_mask, scale_row
 from dataflow_rt.backends.cpu.kernels.windows import fill_row
-from dataflow_rt.backends.cpu.native.simd import LANES, splat
+from dataflow_rt.backends.cpu.native.simd import splat
 from dataflow_rt.native.compiler import Floats, Ints, inline, kernel
 from dataflow_rt.native.pointers import as_rows, prefetch
 

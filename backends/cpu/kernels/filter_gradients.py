@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
-from dataflow_rt.backends.cpu.kernels.gemm import by_width, pack, padded
+from dataflow_rt.backends.cpu.host import LANES, PANEL
+from dataflow_rt.backends.cpu.kernels.gemm import in_tallest_tiles, pack, padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
 from dataflow_rt.backends.cpu.native.simd import fma, load_some, splat, store_some
 from dataflow_rt.backends.cpu.native.tile import (
@@ -20,7 +20,6 @@ from dataflow_rt.backends.cpu.native.tile import (
     rows_at,
     store_rows,
     tile_rows,
-    zero_tile,
 )
 from dataflow_rt.native.compiler import Floats, Ints, Rows, inline, kernel, routine
 from dataflow_rt.native.pointers import as_rows
@@ -42,12 +41,7 @@ def _sweep(zero: Tile, row: int, block: Any) -> int:
     return row
 
 
-def _sweeper(vectors: int) -> Any:
-    tall, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 2, 1))
-    return inline(lambda block: _sweep(single(), _sweep(short(), _sweep(tall(), 0, block), block), block))
-
-
-_sweep_panel = by_width(_sweeper, TILE_VECTORS)
+_sweep_panel = in_tallest_tiles(_sweep)
 
 
 @routine

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.native.layout import Code
 from dataflow_rt.backends.cpu.native.simd import (
-    LANES,
     Vector,
     absolute,
     clamp,
@@ -24,7 +24,7 @@ from dataflow_rt.backends.cpu.native.simd import (
 )
 from dataflow_rt.native.compiler import Floats, inline, routine
 
-LOG2_E = math.log2(math.e)
+_LOG2_E = math.log2(math.e)
 # Adding this rounds to an integer n, and leaves the biased exponent of 2**n in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375
@@ -47,15 +47,15 @@ def _exp2_in_range(t: Vector) -> Vector:
 @inline
 def exp_of_negative(x: Vector) -> Vector:
     """e**x for x <= 0. What would be subnormal is 0."""
-    t = x * LOG2_E
+    t = x * _LOG2_E
     return _exp2_in_range(if_less(t, -127.0, -127.0, t))
 
 
 @inline
 def exp(x: Vector) -> Vector:
     x = clamp(x, -105.0, 89.0)
-    n = fma(x, LOG2_E, _ROUNDER) - _ROUNDER
-    fraction = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)) * LOG2_E
+    n = fma(x, _LOG2_E, _ROUNDER) - _ROUNDER
+    fraction = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)) * _LOG2_E
     # Two factors, since 2**n alone may be out of range where the result is not.
     half = fma(n, 0.5, _ROUNDER)
     rest = n - (half - _ROUNDER) + _ROUNDER
@@ -196,6 +196,13 @@ def _unary(code: int, x: Vector, alpha: Vector, beta: Vector) -> Vector:
     return x * x * x
 
 
+def reducer(takes_maximum: int) -> tuple[Any, float]:
+    """The maximum or the sum of two vectors, and its neutral element."""
+    if takes_maximum:
+        return inline(lambda a, b: maximum(a, b)), -math.inf
+    return inline(lambda a, b: a + b), 0.0
+
+
 @inline
 def _element(row: Floats, step: int, column: int, count: int) -> Vector:
     return load_some(row + column, count) if step else splat(row[0])
@@ -288,11 +295,14 @@ def apply_binary(
 
 
 @inline
+def no_bounds() -> tuple[Vector, Vector]:
+    return splat(-math.inf), splat(math.inf)
+
+
+@inline
 def clamp_bounds(code: int, alpha: float, beta: float) -> tuple[Vector, Vector]:
     """What an epilogue clamps to in registers. Any other activation follows through `activate`."""
-    if code == Code.CLAMP:
-        return splat(alpha), splat(beta)
-    return splat(-math.inf), splat(math.inf)
+    return (splat(alpha), splat(beta)) if code == Code.CLAMP else no_bounds()
 
 
 @inline

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES, PANEL, TILE_ROWS, TILE_VECTORS
-from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
+from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds, no_bounds
 from dataflow_rt.backends.cpu.native.layout import MOST_DEPTH, Code
 from dataflow_rt.backends.cpu.native.simd import load_some, store, transpose_square
 from dataflow_rt.backends.cpu.native.tile import (
@@ -110,13 +110,17 @@ def by_width(sweeper: Callable[[int], Any], most_vectors: int) -> Any:
     return sweep_panel
 
 
-def _sweeper(vectors: int) -> Any:
-    """Takes the tallest tiles that fit."""
-    tall, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 2, 1))
-    return inline(lambda block: _sweep(single(), _sweep(short(), _sweep(tall(), 0, block), block), block))
+def in_tallest_tiles(sweep: Any) -> Any:
+    """The `by_width` function that takes the tallest tiles that fit, through one like `_sweep`."""
+
+    def sweeper(vectors: int) -> Any:
+        tall, short, single = (zero_tile(rows, vectors) for rows in (TILE_ROWS, 2, 1))
+        return inline(lambda block: sweep(single(), sweep(short(), sweep(tall(), 0, block), block), block))
+
+    return by_width(sweeper, TILE_VECTORS)
 
 
-_sweep_panel = by_width(_sweeper, TILE_VECTORS)
+_sweep_panel = in_tallest_tiles(_sweep)
 
 
 @inline
@@ -175,7 +179,7 @@ def multiply(
             left = (table + tap * pitch, pitch, shift + start, rows, tap_count, length)
             done = tap * depth + start
             is_last = done + tap_count * length == taps * depth
-            low, high = clamp_bounds(code if is_last else Code.ADD.value, alpha, beta)
+            low, high = clamp_bounds(code, alpha, beta) if is_last else no_bounds()
             for column in range(0, columns, PANEL):
                 width = min(PANEL, columns - column)
                 block = weights + (column * taps * depth + done * padded(width))

@@ -14,6 +14,7 @@ from dataflow_rt.backends.cpu.kernels.scaling import (
     round_even,
     scale_down,
     scale_twice,
+    splat_four,
     stored,
 )
 from dataflow_rt.backends.cpu.kernels.strided import find_block
@@ -23,8 +24,8 @@ from dataflow_rt.backends.cpu.native.integers import (
     greatest,
     load_bytes,
     load_widened,
-    spread,
-    spread_byte,
+    splat_byte,
+    splat_word,
     store_bytes,
     store_narrowed,
     to_floats,
@@ -66,7 +67,7 @@ def arithmetic(multiplies: int) -> Any:
 
     @inline
     def operand(row: Bytes, step: int, column: int, count: int, flip: Words) -> Any:
-        return interleave((load_bytes(row + column, count) if step else spread_byte(row[0])) ^ flip, 0, 0, 0)
+        return interleave((load_bytes(row + column, count) if step else splat_byte(row[0])) ^ flip, 0, 0, 0)
 
     @kernel
     def combine_blocks(
@@ -86,20 +87,14 @@ def arithmetic(multiplies: int) -> Any:
         y: Bytes,
     ) -> None:
         """`terms` has each input's zero point, mantissa and shift. `sign` is -1 to subtract, and else 0."""
-        outer, flips, limits = space[0], spread_byte(flip), load_storage(storage)
+        outer, flips, limits = space[0], splat_byte(flip), load_storage(storage)
         numbers = (
-            (spread(terms[0]), spread(terms[1]), spread(terms[2])),
-            (spread(terms[3]), spread(terms[4]), spread(terms[5])),
-            spread(sign),
-            (spread(multiplier[0]), spread(multiplier[1]), spread(multiplier[2]), spread(multiplier[3])),
+            (splat_word(terms[0]), splat_word(terms[1]), splat_word(terms[2])),
+            (splat_word(terms[3]), splat_word(terms[4]), splat_word(terms[5])),
+            splat_word(sign),
+            splat_four(multiplier),
         )
-        line = (
-            spread(estimate[0]),
-            spread(estimate[1]),
-            spread(estimate[2]),
-            spread(estimate[3]),
-            spread(estimate[4]),
-        )
+        line = (*splat_four(estimate), splat_word(estimate[4]))
         of_a, of_b, of_y = strides, strides + (outer + 2), strides + 2 * (outer + 2)
         for item in range(first, last):
             offset, rows, columns = find_block(item, space, of_y)
@@ -112,7 +107,7 @@ def arithmetic(multiplies: int) -> Any:
                 for column in range(0, columns, BYTE_LANES):
                     p = operand(left, of_a[outer + 1], column, columns - column, flips)
                     q = operand(right, of_b[outer + 1], column, columns - column, flips)
-                    r, doubts = _estimate(p[0], q[0], line, spread(0))
+                    r, doubts = _estimate(p[0], q[0], line, splat_word(0))
                     s, doubts = _estimate(p[1], q[1], line, doubts)
                     t, doubts = _estimate(p[2], q[2], line, doubts)
                     u, doubts = _estimate(p[3], q[3], line, doubts)
@@ -245,9 +240,8 @@ def quantize_by_range(
     zero_point = greatest(round_even(splat(-low / scale))) & 255
     if first == 0:
         y_scale[0], y_zero[0] = scale, zero_point
-    _quantize_run(
-        x, first * RUN, min(last * RUN, count), y, scale, 0, (zero_point, spread(0), spread(-1), spread(0))
-    )
+    limits = zero_point, splat_word(0), splat_word(-1), splat_word(0)
+    _quantize_run(x, first * RUN, min(last * RUN, count), y, scale, 0, limits)
 
 
 @kernel

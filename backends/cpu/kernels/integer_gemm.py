@@ -13,7 +13,7 @@ from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import by_width, padded
 from dataflow_rt.backends.cpu.kernels.products import locate_block
 from dataflow_rt.backends.cpu.kernels.scaling import store_scaled
-from dataflow_rt.backends.cpu.native.integers import Words, bits_as_floats, load_words, spread, to_floats
+from dataflow_rt.backends.cpu.native.integers import Words, bits_as_floats, load_words, splat_word, to_floats
 from dataflow_rt.backends.cpu.native.layout import (
     MOST_BYTE_TILE_ROWS,
     SMALL_WEIGHTS_TILE_ROWS,
@@ -98,7 +98,7 @@ def multiply(
     table: Rows, rows: int, offsets: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
 ) -> None:
     """`offsets` says how far past a row's pointer each four bytes of its depth lie, and then has -1."""
-    _multiply(table, rows, offsets, quads, spread(0), weights, columns, sums)
+    _multiply(table, rows, offsets, quads, splat_word(0), weights, columns, sums)
 
 
 @routine
@@ -114,7 +114,7 @@ def multiply_flipped(
 def multiply_small(
     table: Rows, rows: int, offsets: Ints, quads: int, weights: Bytes, columns: int, sums: Int32s
 ) -> None:
-    _multiply_small(table, rows, offsets, quads, spread(0), weights, columns, sums)
+    _multiply_small(table, rows, offsets, quads, splat_word(0), weights, columns, sums)
 
 
 def _block_multiplier(flips: int) -> Any:
@@ -230,7 +230,6 @@ def scaled_product(flips: int) -> Any:
         quads: int,
         weights: Bytes,
         largest: Ints,
-        span: int,
         sums_bytes: int,
         y: Floats,
         y_stride: int,

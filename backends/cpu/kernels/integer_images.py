@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES
-from dataflow_rt.backends.cpu.kernels.scaling import load_storage, scale_twice, stored
+from dataflow_rt.backends.cpu.kernels.scaling import load_storage, scale_twice, splat_four, stored
 from dataflow_rt.backends.cpu.native.integers import (
     Words,
     bits_as_floats,
@@ -15,8 +15,8 @@ from dataflow_rt.backends.cpu.native.integers import (
     lane_numbers,
     load_bytes,
     load_widened,
-    spread,
-    spread_byte,
+    splat_byte,
+    splat_word,
     store_bytes,
     store_narrowed,
     to_floats,
@@ -33,9 +33,7 @@ from dataflow_rt.native.pointers import is_given
 def _finish_sum(total: Words, count: int, zero_point: int, multiplier: Ints) -> Words:
     total -= count * zero_point
     if is_given(multiplier):
-        return scale_twice(
-            total, spread(multiplier[0]), spread(multiplier[1]), spread(multiplier[2]), spread(multiplier[3])
-        )
+        return scale_twice(total, *splat_four(multiplier))
     # A mean with ties away from zero. The quotient of floats is within one, and its remainder says which way.
     sign = total >> 31
     size = (total ^ sign) - sign + count // 2
@@ -64,7 +62,7 @@ def box_sums(
     y: Bytes,
 ) -> None:
     """An item is a vector of one output pixel's channels. Without a multiplier, it takes the mean."""
-    limits, flips, zero = load_storage(storage), spread_byte(flip), spread(0)
+    limits, flips, zero = load_storage(storage), splat_byte(flip), splat_word(0)
     for item in range(first, last):
         pixel, vector = divmod(item, (channels + BYTE_LANES - 1) // BYTE_LANES)
         image, line, column, channel = (
@@ -166,7 +164,7 @@ def largest_position(
 ) -> None:
     """A key has the byte above its position, which counts down so that the first of equals wins."""
     for row in range(first, last):
-        best = spread(0)
+        best = splat_word(0)
         for index in range(0, length, LANES):
             position = lane_numbers() + index
             value = load_widened(x + (row * length + index), (rows - row) * length - index) ^ flip

@@ -15,8 +15,8 @@ from dataflow_rt.backends.cpu.native.integers import (
     greater_bytes,
     load_bytes,
     load_words,
-    spread,
-    spread_byte,
+    splat_byte,
+    splat_word,
     store_bytes,
     store_words,
 )
@@ -37,7 +37,7 @@ def stage_lines(
     """Lines of one padded image, with every byte flipped. See `Staging`; each run has a vector to spare."""
     height, width, channels, top, left = staging[0], staging[1], staging[2], staging[3], staging[4]
     phases, columns, pitch = staging[5], staging[6], staging[7]
-    padding, flips = spread_byte(fill ^ flip), spread_byte(flip)
+    padding, flips = splat_byte(fill ^ flip), splat_byte(flip)
     for phase in range(phases):
         start = min((left - phase + phases - 1) // phases, columns)
         stop = min((left + width - phase + phases - 1) // phases, columns)
@@ -124,7 +124,7 @@ def depthwise(taps: int, planes: int, scaling: int) -> Any:
 
     @inline
     def window_sums(x: Bytes, offsets: Ints, weights: Bytes) -> Any:
-        sums = (spread(0), spread(0), spread(0), spread(0))
+        sums = (splat_word(0), splat_word(0), splat_word(0), splat_word(0))
         for group in range(fours):
             at = offsets + 4 * group
             quads = interleave(
@@ -190,9 +190,9 @@ def max_pool(
         for line in range(lines):
             source = scratch + line * walk[2] * staging[5] * staging[7]
             for position in range(0, length, BYTE_LANES):
-                value = spread(0)
+                value = splat_word(0)
                 for tap in range(taps):
                     value = greater_bytes(value, load_words(source + (position + offsets[tap])))
                 store_bytes(
-                    y + ((start + line) * length + position), value ^ spread_byte(flip), length - position
+                    y + ((start + line) * length + position), value ^ splat_byte(flip), length - position
                 )

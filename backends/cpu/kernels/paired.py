@@ -20,9 +20,9 @@ from typing import Any
 from numpy import float32
 
 from dataflow_rt.backends.cpu.host import LANES, TILE_ROWS
-from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds
+from dataflow_rt.backends.cpu.kernels.functions import activate, clamp_bounds, no_bounds
 from dataflow_rt.backends.cpu.kernels.gemm import addends_of, by_width, finish_tile, padded
-from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, PAIRED_PITCH, Code, paired_blocks
+from dataflow_rt.backends.cpu.native.layout import MOST_THIRD, PAIRED_PANEL, PAIRED_PITCH, paired_blocks
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     absolute,
@@ -236,7 +236,7 @@ def multiply(
             third,
         )
         is_last = index == blocks - 1
-        low, high = clamp_bounds(code if is_last else Code.ADD.value, alpha, beta)
+        low, high = clamp_bounds(code, alpha, beta) if is_last else no_bounds()
         panels = weights + height * (index * padded(all_columns) + first_column)
         for column in range(0, columns, PAIRED_PANEL):
             width, panel = min(PAIRED_PANEL, columns - column), panels + height * column

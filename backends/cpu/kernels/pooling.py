@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
+from dataflow_rt.backends.cpu.kernels.functions import reducer
 from dataflow_rt.backends.cpu.kernels.gemm import padded
 from dataflow_rt.backends.cpu.kernels.windows import fill_row, point_at_taps, tap_count
-from dataflow_rt.backends.cpu.native.simd import load_some, maximum, splat, store_some
-from dataflow_rt.native.compiler import Floats, Ints, inline, kernel
+from dataflow_rt.backends.cpu.native.simd import load_some, splat, store_some
+from dataflow_rt.native.compiler import Floats, Ints, kernel
 from dataflow_rt.native.pointers import as_rows, is_given
 
 
 def pool(takes_maximum: int) -> Any:
-    neutral = -math.inf if takes_maximum else 0.0
-    combine = inline(lambda a, b: maximum(a, b)) if takes_maximum else inline(lambda a, b: a + b)
+    combine, neutral = reducer(takes_maximum)
 
     @kernel
     def pool_pixels(

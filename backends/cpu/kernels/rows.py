@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from dataflow_rt.backends.cpu.host import LANES
-from dataflow_rt.backends.cpu.kernels.functions import exp_of_negative
+from dataflow_rt.backends.cpu.kernels.functions import exp_of_negative, reducer
 from dataflow_rt.backends.cpu.native.simd import (
     Vector,
     clamp,
@@ -17,7 +17,6 @@ from dataflow_rt.backends.cpu.native.simd import (
     largest,
     load,
     load_some,
-    maximum,
     splat,
     sqrt,
     store,
@@ -25,7 +24,7 @@ from dataflow_rt.backends.cpu.native.simd import (
     total,
 )
 from dataflow_rt.native.compiler import Bytes, Floats, inline, kernel
-from dataflow_rt.native.pointers import is_given
+from dataflow_rt.native.pointers import as_floats, is_given
 
 
 def _summer(term: Any) -> Any:
@@ -120,25 +119,16 @@ def scale_row(y: Floats, length: int, factor: Vector) -> None:
 
 @kernel
 def softmax(
-    first: int,
-    last: int,
-    scratch: Bytes,
-    x: Floats,
-    x_stride: int,
-    length: int,
-    mask: Floats,
-    y: Floats,
-    y_stride: int,
+    first: int, last: int, scratch: Bytes, x: Floats, x_stride: int, length: int, y: Floats, y_stride: int
 ) -> None:
     for row in range(first, last):
         target = y + row * y_stride
-        peak = scale_and_mask(target, x + row * x_stride, length, 1.0, mask)
+        peak = scale_and_mask(target, x + row * x_stride, length, 1.0, as_floats(0))
         scale_row(target, length, 1.0 / splat(exponentiate(target, length, peak)))
 
 
 def reduce(takes_maximum: int) -> Any:
-    neutral = -math.inf if takes_maximum else 0.0
-    combine = inline(lambda a, b: maximum(a, b)) if takes_maximum else inline(lambda a, b: a + b)
+    combine, neutral = reducer(takes_maximum)
     # Partial results over runs of this many keep a long sum's rounding error small.
     run = 512
 

@@ -16,7 +16,8 @@ from dataflow_rt.backends.cpu.native.integers import (
     lesser,
     lesser_bytes,
     load_words,
-    spread_byte,
+    splat_byte,
+    splat_word,
     store_bytes,
     times_double,
     to_floats,
@@ -82,9 +83,9 @@ def load_scales(table: Int32s, pitch: int) -> Any:
 def load_storage(storage: Ints) -> Any:
     return (
         storage[ZERO_POINT],
-        spread_byte(storage[LOW]),
-        spread_byte(storage[HIGH]),
-        spread_byte(storage[FLIP]),
+        splat_byte(storage[LOW]),
+        splat_byte(storage[HIGH]),
+        splat_byte(storage[FLIP]),
     )
 
 
@@ -128,6 +129,11 @@ def load_four(source: Any, step: int) -> Any:
         load_words(source + 2 * step),
         load_words(source + 3 * step),
     )
+
+
+@inline
+def splat_four(numbers: Ints) -> Any:
+    return splat_word(numbers[0]), splat_word(numbers[1]), splat_word(numbers[2]), splat_word(numbers[3])
 
 
 @inline

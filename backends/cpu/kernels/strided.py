@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import types
-
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.kernels.functions import apply_binary, apply_unary
 from dataflow_rt.backends.cpu.native.layout import Code
+from dataflow_rt.backends.cpu.native.numbers import pointer_to_bits
 from dataflow_rt.backends.cpu.native.simd import transpose_square
 from dataflow_rt.native.compiler import Bytes, Floats, Ints, inline, kernel
-from dataflow_rt.native.pointers import as_ints, as_rows, caster, copy_bytes
+from dataflow_rt.native.pointers import as_ints, as_rows, copy_bytes
 
 
 @inline
@@ -45,7 +44,7 @@ def _copy_elements(
 
 
 def copy(itemsize: int) -> Any:
-    as_elements = caster(types.CPointer(types.Integer.from_bitwidth(8 * itemsize)))
+    as_elements = pointer_to_bits(itemsize)
 
     @kernel
     def copy_blocks(

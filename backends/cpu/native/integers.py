@@ -9,22 +9,26 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core.typeconv import Conversion
-from numba.extending import intrinsic, lower_cast, overload, register_model
+from numba.extending import intrinsic, lower_cast, register_model
 
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES
 from dataflow_rt.backends.cpu.native.simd import (
+    I64,
     INT_VECTOR,
     VECTOR,
     Registers,
     RegistersModel,
+    define_arithmetic,
+    emit_either,
     emit_splat,
+    shuffled,
     vector,
 )
 from dataflow_rt.native.pointers import I32, call_llvm, emitting
 
 Words: TypeAlias = Any
 
-I8, I16, I64 = map(ir.IntType, (8, 16, 64))
+I8, I16 = ir.IntType(8), ir.IntType(16)
 BYTES, HALVES, PAIRS = (ir.VectorType(kind, 32 * LANES // kind.width) for kind in (I8, I16, I64))
 _NARROW = ir.VectorType(I8, LANES)
 
@@ -43,10 +47,6 @@ def _broadcast(context: Any, builder: Any, source: Any, _: Any, value: Any) -> A
     return emit_splat(builder, context.cast(builder, value, source, types.int32))
 
 
-def shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
-
-
 def repeated(kind: Any, value: int) -> Any:
     return kind([value] * kind.count)
 
@@ -59,22 +59,13 @@ def _emit_access(
     builder: Any, kind: Any, count: Any, whole: Callable[[], Any], part: Callable[[Any], Any]
 ) -> Any:
     """Touch `count` elements of a vector, or all of them if it is more."""
-    results = []
-    with builder.if_else(builder.icmp_signed(">=", count, I64(kind.count)), likely=True) as branches:
-        with branches[0]:
-            results.append((whole(), builder.block))
-        with branches[1]:
-            bits = builder.sub(builder.shl(I64(1), count), I64(1))
-            bits = bits if kind.count == 64 else builder.trunc(bits, ir.IntType(kind.count))
-            results.append(
-                (part(builder.bitcast(bits, ir.VectorType(ir.IntType(1), kind.count))), builder.block)
-            )
-    if results[0][0].type != kind:
-        return None
-    merged = builder.phi(kind)
-    for value, block in results:
-        merged.add_incoming(value, block)
-    return merged
+
+    def masked() -> Any:
+        bits = builder.sub(builder.shl(I64(1), count), I64(1))
+        bits = bits if kind.count == 64 else builder.trunc(bits, ir.IntType(kind.count))
+        return part(builder.bitcast(bits, ir.VectorType(ir.IntType(1), kind.count)))
+
+    return emit_either(builder, builder.icmp_signed(">=", count, I64(kind.count)), whole, masked, likely=True)
 
 
 def _emit_load(builder: Any, kind: Any, pointer: Any, count: Any) -> Any:
@@ -147,12 +138,12 @@ def load_widened(_: Any, pointer: Any, count: Any) -> Any:
 
 
 @intrinsic
-def spread(_: Any, number: Any) -> Any:
+def splat_word(_: Any, number: Any) -> Any:
     return emitting(words(words), lambda builder, x: x)
 
 
 @intrinsic
-def spread_byte(_: Any, number: Any) -> Any:
+def splat_byte(_: Any, number: Any) -> Any:
     def emit(builder: Any, number: Any) -> Any:
         return builder.bitcast(emit_splat(builder, builder.trunc(number, I8), BYTE_LANES), INT_VECTOR)
 
@@ -246,23 +237,11 @@ def times_double(_: Any, x: Any, low_bits: Any, high_bits: Any) -> Any:
     return emitting(words(words, words, words), emit)
 
 
-def _define_arithmetic(instruction: str, *operators: Any) -> None:
-    @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
-        return emitting(words(words, words), lambda builder, a, b: getattr(builder, instruction)(a, b))
-
-    def implementation(a: Any, b: Any) -> Any:
-        return (lambda a, b: apply(a, b)) if words in (a, b) else None
-
-    for python_operator in operators:
-        overload(python_operator, strict=False, jit_options={"forceinline": True})(implementation)
-
-
-_define_arithmetic("add", operator.add, operator.iadd)
-_define_arithmetic("sub", operator.sub, operator.isub)
-_define_arithmetic("mul", operator.mul)
-_define_arithmetic("and_", operator.and_)
-_define_arithmetic("or_", operator.or_)
-_define_arithmetic("xor", operator.xor)
-_define_arithmetic("shl", operator.lshift)
-_define_arithmetic("ashr", operator.rshift)
+define_arithmetic(words, "add", operator.add, operator.iadd)
+define_arithmetic(words, "sub", operator.sub, operator.isub)
+define_arithmetic(words, "mul", operator.mul)
+define_arithmetic(words, "and_", operator.and_)
+define_arithmetic(words, "or_", operator.or_)
+define_arithmetic(words, "xor", operator.xor)
+define_arithmetic(words, "shl", operator.lshift)
+define_arithmetic(words, "ashr", operator.rshift)

@@ -18,13 +18,11 @@ from dataflow_rt.backends.cpu.native.integers import (
     BYTES,
     HALVES,
     I16,
-    I64,
     emit_pairwise,
     repeated,
-    shuffled,
     words,
 )
-from dataflow_rt.backends.cpu.native.simd import INT_VECTOR, VECTOR, emit_splat
+from dataflow_rt.backends.cpu.native.simd import I64, INT_VECTOR, VECTOR, emit_splat, shuffled
 from dataflow_rt.native.pointers import BYTE_POINTER, I32, call_llvm, emitting
 from dataflow_rt.native.processor import IS_X86, has_feature
 
@@ -34,7 +32,7 @@ _PACK = {128: "sse2.{}.128", 256: "avx2.{}", 512: "avx512.{}.512"}[_BITS]
 _HAS_PACK = IS_X86 and (LANES == 4 or has_feature("avx2" if LANES == 8 else "avx512bw"))
 HAS_BYTE_TABLES = has_feature("avx512vbmi")
 
-four = types.UniTuple(words, 4)
+_FOUR_WORDS = types.UniTuple(words, 4)
 
 
 def _emit_dot(builder: Any, sums: Any, x: Any, weights: Any) -> Any:
@@ -116,9 +114,9 @@ def interleave(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
             _emit_zip(builder, BYTES, *arguments[:2]), _emit_zip(builder, BYTES, *arguments[2:]), strict=True
         )
         quads = [quad for pair in pairs for quad in _emit_zip(builder, HALVES, *pair)]
-        return context.make_tuple(builder, four, [builder.bitcast(quad, INT_VECTOR) for quad in quads])
+        return context.make_tuple(builder, _FOUR_WORDS, [builder.bitcast(quad, INT_VECTOR) for quad in quads])
 
-    return four(words, words, words, words), generate
+    return _FOUR_WORDS(words, words, words, words), generate
 
 
 @intrinsic

@@ -15,8 +15,8 @@ from dataflow_rt.native.pointers import I32, call_llvm, emitting
 
 Vector: TypeAlias = Any
 
-FLOAT = ir.FloatType()
-VECTOR = ir.VectorType(FLOAT, LANES)
+I64 = ir.IntType(64)
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
 INT_VECTOR = ir.VectorType(I32, LANES)
 _SUFFIX = f"v{LANES}f32"
 
@@ -92,14 +92,21 @@ def _whole_or_part(builder: Any, count: Any, whole: Callable[[], Any], part: Cal
     """Only AVX-512 masks for free; elsewhere a whole vector takes the plain path."""
     if count is None or LANES == 16:
         return whole() if count is None else part()
+    return emit_either(builder, builder.icmp_signed(">=", count, count.type(LANES)), whole, part)
+
+
+def emit_either(
+    builder: Any, condition: Any, *emitters: Callable[[], Any], likely: bool | None = None
+) -> Any:
+    """A branch to the first or the second, and the vector that comes of it, if any does."""
     results = []
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as branches:
-        for branch, emit in zip(branches, (whole, part), strict=True):
+    with builder.if_else(condition, likely) as branches:
+        for branch, emit in zip(branches, emitters, strict=True):
             with branch:
                 results.append((emit(), builder.block))
-    if results[0][0].type != VECTOR:
+    if not isinstance(kind := results[0][0].type, ir.VectorType):
         return None
-    merged = builder.phi(VECTOR)
+    merged = builder.phi(kind)
     for value, block in results:
         merged.add_incoming(value, block)
     return merged
@@ -203,15 +210,15 @@ def power_of_two_below(_: Any, x: Any) -> Any:
     return emitting(vector(vector), emit)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, INT_VECTOR(lanes))
+def shuffled(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
 
 
 def _across_lanes(combine: Callable[..., Any]) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         distance = LANES
         while distance := distance // 2:
-            x = combine(builder, x, _shuffle(builder, x, x, [lane ^ distance for lane in range(LANES)]))
+            x = combine(builder, x, shuffled(builder, x, x, [lane ^ distance for lane in range(LANES)]))
         return x
 
     return intrinsic(lambda _, x: emitting(vector(vector), emit))
@@ -239,7 +246,7 @@ def transpose_square(_: Any, target: Any, target_stride: Any, source: Any, sourc
         half = LANES // 2
         for _ in range(half.bit_length()):
             rows = [
-                _shuffle(
+                shuffled(
                     builder, rows[i], rows[i + half], [start + n // 2 + n % 2 * LANES for n in range(LANES)]
                 )
                 for i in range(half)
@@ -251,19 +258,19 @@ def transpose_square(_: Any, target: Any, target_stride: Any, source: Any, sourc
     return emitting(types.void(target, types.int64, source, types.int64), emit)
 
 
-def _define_arithmetic(instruction: str, *operators: Any) -> None:
+def define_arithmetic(kind: Registers, instruction: str, *operators: Any) -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:
-        return emitting(vector(vector, vector), lambda builder, a, b: getattr(builder, instruction)(a, b))
+        return emitting(kind(kind, kind), lambda builder, a, b: getattr(builder, instruction)(a, b))
 
     def implementation(a: Any, b: Any) -> Any:
-        return (lambda a, b: apply(a, b)) if vector in (a, b) else None
+        return (lambda a, b: apply(a, b)) if kind in (a, b) else None
 
     for python_operator in operators:
         overload(python_operator, strict=False, jit_options={"forceinline": True})(implementation)
 
 
-_define_arithmetic("fadd", operator.add, operator.iadd)
-_define_arithmetic("fsub", operator.sub, operator.isub)
-_define_arithmetic("fmul", operator.mul, operator.imul)
-_define_arithmetic("fdiv", operator.truediv, operator.itruediv)
+define_arithmetic(vector, "fadd", operator.add, operator.iadd)
+define_arithmetic(vector, "fsub", operator.sub, operator.isub)
+define_arithmetic(vector, "fmul", operator.mul, operator.imul)
+define_arithmetic(vector, "fdiv", operator.truediv, operator.itruediv)

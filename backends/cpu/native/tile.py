@@ -1,6 +1,6 @@
 """A register tile: rows of vectors that a loop accumulates into without touching memory.
 
-A kernel passes a `tile_shape(rows, vectors)` around as a value, and is compiled once for each shape. In
+A kernel passes a `zero_tile(rows, vectors)` around as a value, and is compiled once for each shape. In
 the functions that take `columns`, only the last vector of a row may be partial.
 """
 
@@ -17,6 +17,7 @@ from numba.extending import intrinsic, register_model
 from dataflow_rt.backends.cpu.host import LANES
 from dataflow_rt.backends.cpu.native.layout import MOST_RUNS, run_positions
 from dataflow_rt.backends.cpu.native.simd import (
+    I64,
     VECTOR,
     Registers,
     RegistersModel,
@@ -31,7 +32,6 @@ from dataflow_rt.native.compiler import TYPES
 from dataflow_rt.native.pointers import emitting
 
 Tile: TypeAlias = Any
-I64 = ir.IntType(64)
 
 
 class TileType(Registers):
@@ -67,6 +67,11 @@ def zero_tile(rows: int, vectors: int) -> Any:
     """An intrinsic that gives a tile of zeros."""
     tile = TileType(rows, vectors)
     return intrinsic(lambda _: emitting(tile(), lambda builder: tile.llvm_type(None)))
+
+
+@intrinsic
+def tile_rows(_: Any, tile: Any) -> Any:
+    return emitting(types.int64(tile), lambda builder, _: I64(tile.rows))
 
 
 @intrinsic
@@ -242,8 +247,3 @@ def sliding_products(taps: int, stride: int, dilation: int) -> Any:
         return emitting(tile(tile, pixels, types.int64, types.int64, weights), emit)
 
     return apply
-
-
-@intrinsic
-def tile_rows(_: Any, tile: Any) -> Any:
-    return emitting(types.int64(tile), lambda builder, _: I64(tile.rows))
