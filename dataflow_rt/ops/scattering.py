@@ -24,6 +24,8 @@ from dataflow_rt.ops.rules import (
 )
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+# From this many elements on, a call for each slice takes less than an index for each element.
+_LONG_SLICE = 1024
 
 
 def _scatter_dtype(
@@ -43,11 +45,16 @@ def _scatter(xp: Namespace, slices: Array, offsets: Array, updates: Array, reduc
         result = slices.copy()
         result[offsets] = updates.reshape(len(offsets), *slices.shape[1:])
         return result
-    # `ufunc.at` is quick only on flat arrays of one type.
-    if (width := math.prod(slices.shape[1:])) != 1:
-        offsets = (offsets[:, None] * width + xp.arange(width)).ravel()
     result = slices.astype(promoted_dtype(slices.dtype), order="C").ravel()
     updates = updates.astype(result.dtype, copy=False).ravel()
+    width = math.prod(slices.shape[1:])
+    if width >= _LONG_SLICE and reduction in _COMBINERS and xp is np:
+        combine, rows = getattr(np, _COMBINERS[reduction]), result.reshape(-1, width)
+        for offset, update in zip(offsets.tolist(), updates.reshape(-1, width), strict=True):
+            combine(rows[offset], update, out=rows[offset])
+        return result.astype(slices.dtype, copy=False)
+    if width != 1:  # `ufunc.at` is quick only on flat arrays of one type.
+        offsets = (offsets[:, None] * width + xp.arange(width)).ravel()
     if reduction == "mean":
         _average(xp, result, offsets, updates)
     elif reduction == "mul" and xp is not np:

@@ -194,3 +194,12 @@ def test_random_operators_follow_their_distributions():
 def test_only_a_seed_repeats_the_numbers():
     assert_array_equal(run("RandomNormal", shape=(9,), seed=0.5), run("RandomNormal", shape=(9,), seed=0.5))
     assert (run("RandomNormal", shape=(9,)) != run("RandomNormal", shape=(9,))).any()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "combine"), [("add", np.add), ("mul", np.multiply), ("min", np.minimum)]
+)
+def test_long_slices_are_scattered_with_every_repeat(reduction, combine):
+    x, updates, rows = LARGE[:5], LARGE[5:9], [3, -5, 3, -2]
+    combine.at(expected := x.copy(), rows, updates)
+    assert_array_equal(run("ScatterND", x, np.array(rows)[:, None], updates, reduction=reduction), expected)
