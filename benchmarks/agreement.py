@@ -22,7 +22,7 @@ def _cases(model: Model) -> list[Arrays]:
     return [model.inputs(batch, size, varied_masks=True, seed=batch) for batch, size in sizes.items()]
 
 
-def _next_step(inputs: Arrays, outputs: Arrays, tokens: np.ndarray) -> Arrays:
+def next_step(inputs: Arrays, outputs: Arrays, tokens: np.ndarray) -> Arrays:
     return {
         "input_ids": tokens,
         "attention_mask": np.pad(inputs["attention_mask"], [(0, 0), (0, 1)], constant_values=1),
@@ -38,8 +38,8 @@ def _decoding_errors(model: Model, ours: peers.Run, theirs: peers.Run) -> Iterat
         actual, expected = ours(our_inputs), theirs(their_inputs)
         yield relative_error(actual, expected)
         tokens = expected["logits"][:, -1:].argmax(-1)
-        our_inputs = _next_step(our_inputs, actual, tokens)
-        their_inputs = _next_step(their_inputs, expected, tokens)
+        our_inputs = next_step(our_inputs, actual, tokens)
+        their_inputs = next_step(their_inputs, expected, tokens)
 
 
 def worst_errors(model: Model, backend: str, random_weights: bool) -> dict[str, float]:

@@ -5,11 +5,11 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 import dataflow_rt as dfrt
 from benchmarks import timing
-from benchmarks.feeds import GPT2_CACHE, Arrays
+from benchmarks.agreement import next_step
+from benchmarks.cpu import TOLERANCE, relative_error
+from benchmarks.feeds import Arrays
 from benchmarks.models import MODELS
 from benchmarks.peers import Run, onnxruntime_session
 from dataflow_rt.options import usable_cores
@@ -27,41 +27,34 @@ def decoding(options: argparse.Namespace) -> Rows:
 def _decode(batch: int, rounds: int) -> dict[str, str]:
     prompt = MODELS["distilgpt2"].inputs(batch, _PROMPT_TOKENS, past=0)
     seconds: dict[str, list[float]] = {}
+    last: dict[str, Arrays] = {}
     for name, run in _turns("distilgpt2", rounds):
-        steps = _generate(run, prompt)
-        next(steps)
+        inputs, outputs = prompt, run(prompt)
         timing.wait_until_idle()
         start = time.perf_counter()
         for _ in range(_NEW_TOKENS):
-            next(steps)
+            inputs = next_step(inputs, outputs, outputs["logits"][:, -1:].argmax(-1))
+            outputs = run(inputs)
         seconds.setdefault(name, []).append((time.perf_counter() - start) / _NEW_TOKENS)
+        last[name] = outputs
+    _check(last)
     return _cells(seconds)
-
-
-def _generate(run: Run, inputs: Arrays) -> Iterator[np.ndarray]:
-    while True:
-        outputs = run(inputs)
-        yield (tokens := outputs["logits"][:, -1:].argmax(-1))
-        inputs = {
-            "input_ids": tokens,
-            "attention_mask": np.concatenate([inputs["attention_mask"], np.ones_like(tokens)], axis=1),
-            "position_ids": inputs["position_ids"][:, -1:] + 1,
-            **{f"past_key_values.{name}": outputs[f"present.{name}"] for name in GPT2_CACHE},
-        }
 
 
 def lengths(options: argparse.Namespace) -> Rows:
     """Mean milliseconds for one text of each length from 10 to 41 tokens: at first, and when it is known."""
     texts = [MODELS["minilm"].inputs(1, length) for length in range(10, 42)]
     seconds: dict[str, dict[str, list[float]]] = {"first": {}, "second": {}}
+    last: dict[str, Arrays] = {}
     for name, run in _turns("minilm", options.rounds):
         run(MODELS["minilm"].inputs(1, 9))
         for turns in seconds.values():
             timing.wait_until_idle()
             start = time.perf_counter()
             for text in texts:
-                run(text)
+                last[name] = run(text)
             turns.setdefault(name, []).append((time.perf_counter() - start) / len(texts))
+    _check(last)
     return [{"model": "minilm", "call": call, **_cells(turns)} for call, turns in seconds.items()]
 
 
@@ -77,6 +70,11 @@ def _turns(model: str, rounds: int) -> Iterator[tuple[str, Run]]:
                 ("onnxruntime", lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))),
             ]
             yield from reversed(runs) if turn % 2 else runs
+
+
+def _check(outputs: Mapping[str, Arrays]) -> None:
+    if (error := relative_error(outputs["ours"], outputs["onnxruntime"])) > TOLERANCE:
+        raise SystemExit(f"the last outputs differ from onnxruntime's by {error:.1e}")
 
 
 def _cells(turns: Mapping[str, list[float]]) -> dict[str, str]:

@@ -32,4 +32,4 @@ class Step:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.inputs, *self.outputs, *self.scratch) if tensor is not None]
+        return [*filter(None, self.inputs), *self.outputs, *self.scratch]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -53,23 +52,23 @@ class Binding:
     graph: Graph
     tasks: tuple[BoundTask, ...]
     packings: tuple[Packing, ...]
+    spent: list[list[Operand]] = field(init=False, repr=False)
+    """For each task, the values from other tasks that it is the last to read."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spent", [[] for _ in self.tasks])
+        last_reader = {x: index for index, task in enumerate(self.tasks) for x in task.inputs}
+        for operand in last_reader.keys() - {*self.graph.inputs, *self.graph.outputs}:
+            self.spent[last_reader[operand]].append(operand)
 
     def run_in_order(self, inputs: Sequence[Array]) -> list[Array]:
-        """Run every task on the calling thread, dropping each value after its last use."""
+        """Run every task on the calling thread."""
         values = dict(zip(self.graph.inputs, inputs, strict=True))
-        for task, spent in zip(self.tasks, self._spent, strict=True):
+        for task, spent in zip(self.tasks, self.spent, strict=True):
             values.update(zip(task.outputs, task.run([values[x] for x in task.inputs]), strict=True))
             for operand in spent:
                 del values[operand]
         return [values[operand] for operand in self.graph.outputs]
-
-    @cached_property
-    def _spent(self) -> list[list[Operand]]:
-        spent: list[list[Operand]] = [[] for _ in self.tasks]
-        last_reader = {x: index for index, task in enumerate(self.tasks) for x in task.inputs}
-        for operand in last_reader.keys() - {*self.graph.inputs, *self.graph.outputs}:
-            spent[last_reader[operand]].append(operand)
-        return spent
 
 
 def signature_of(values: Sequence[Array]) -> Signature:

@@ -25,6 +25,7 @@ from dataflow_rt.ops.registry import find_operator
 _LEAST_WEIGHTS = 1024
 # With fewer, the light sizes do not run through the layers, and branches may be worth more than stages.
 _LEAST_STAGES = 5
+_ROUNDING = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +53,9 @@ class Stages(NamedTuple):
     uses: tuple[StageUse, ...]
 
     def rounded(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """With each light size raised to a power of two, so that an estimate serves for many steps."""
+        """With each light size a little less, so that one estimate serves for many steps."""
         return {
-            name: 1 << (size - 1).bit_length() if size and name in self.light_sizes else size
+            name: size - size % _ROUNDING if name in self.light_sizes else size
             for name, size in sizes.items()
         }
 
@@ -62,10 +63,7 @@ class Stages(NamedTuple):
 def cut_into_stages(graph: Graph) -> Stages | None:
     """None where that would save nothing, or where not all shapes follow from those of the inputs."""
     named = {name for x in graph.inputs for dim in x.type.known_shape or () if (name := name_of(dim))}
-    layers = [*filter(_has_weights, graph.operations)] if named else []
-    if not layers or not _has_known_shapes(graph, named):
-        return None
-    if not (light := frozenset(named - _sizes_of(layers))):
+    if not named or not _has_known_shapes(graph, named) or not (light := _light_sizes(graph, named)):
         return None
     formulas = _formulas(graph)
     # Rules need the contents of shapes and scalars, so each stage works those out for itself.
@@ -86,6 +84,11 @@ def _has_known_shapes(graph: Graph, named: set[str]) -> bool:
     return all(shape is not None and names_in(shape) <= named for shape in shapes) and not any(
         operation.subgraphs for operation in graph.operations
     )
+
+
+def _light_sizes(graph: Graph, named: set[str]) -> frozenset[str]:
+    layers = [*filter(_has_weights, graph.operations)]
+    return frozenset(named - _sizes_of(layers) if layers else ())
 
 
 def _has_weights(operation: Operation) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class TensorBuilder:
         self.steps: list[Step] = []
         self.packings: list[Packing] = []
         self.kept_for_backward: dict[Operand, Tensor] = {}
-        self._operations = operations
+        self.readers = {(operation.type, x) for operation in operations for x in operation.inputs}
         self._store = store
         self._inputs = tuple(inputs.values())
         self._outputs: list[Tensor] = []
@@ -75,11 +75,6 @@ class TensorBuilder:
             for position, operand in enumerate(operation.operands)
             if counts[operand] == 1
         }
-
-    @cached_property
-    def readers(self) -> set[tuple[str, Operand | None]]:
-        """Each operand of the task, with each type of operation that reads it."""
-        return {(operation.type, x) for operation in self._operations for x in operation.inputs}
 
     def tensor(self, operand: Operand) -> Tensor:
         """The operand as it lies. A constant is pinned when it is first asked for."""

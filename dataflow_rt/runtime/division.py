@@ -2,6 +2,8 @@
 
 Without a limit the backend's slices stand. Under one, slices are halved until every lane has room for
 one; failing that fewer run at once; failing that kernels get one core, and so scratch for one.
+
+A decoder's call that is not sliced runs in stages at first, since its shape may never come again.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 from dataflow_rt.errors import MemoryLimitError
@@ -79,26 +81,26 @@ class Divider:
         by_size = self._part_for_each_size(signature, split)
         return tuple(replace(by_size[len(rows)], rows=rows) for rows in split.slices)
 
-    @cached_property
+    @property
     def _stages(self) -> Stages | None:
         """Values between stages are host arrays, and no plan counts them."""
         backend, *others = self.program.backends.values()
         if others or backend.memory is not HOST or self.program.budget or self.granularity == "op":
             return None
-        return cut_into_stages(self.program.graph)
+        return self.program.cached("stages", None, partial(cut_into_stages, self.program.graph))
 
     def _in_stages(self, signature: Signature, cores: int) -> Part | None:
         """Not for a model's first shape, which is often its only one."""
-        if not self.program.has_bindings or self._stages is None:
+        if not self.program.has_bindings or (stages := self._stages) is None:
             return None
         # Weakly, since the program keeps its parts, and a model that is dropped should be freed at once.
-        run = StagedRun(weakref.proxy(self.program), self._stages, signature, cores)
+        run = StagedRun(weakref.proxy(self.program), stages, signature, cores)
         return Part(None, (signature, "whole", cores), run.whole, run)
 
     def _preferred_rows(self, signature: Signature) -> int:
         graph, one_row = self.program.graph, self._with_rows(signature, 1)
-        if self._stages:
-            sizes = self._stages.rounded(graph.named_sizes(entry and entry[1] for entry in one_row))
+        if stages := self._stages:
+            sizes = stages.rounded(graph.named_sizes(entry and entry[1] for entry in one_row))
             key: Hashable = tuple(sizes.values())
             concrete = partial(with_sizes, graph, sizes)
         else:

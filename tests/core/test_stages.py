@@ -1,8 +1,10 @@
 """What binding reuses from other shapes and other layers must change no result."""
 
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 
 import dask.local
@@ -10,9 +12,10 @@ import numpy as np
 import pytest
 
 import dataflow_rt as dfrt
-from dataflow_rt.lowering import binding, program, staged_run
+from dataflow_rt.lowering import binding, program, staged_run, stages
 from dataflow_rt.lowering.staged_run import STAGED_CALLS
 from tests.core.checks import assert_close, assert_owned, assert_runs_right, graph_of, normal, reference
+from tests.core.random_graphs import random_graph, random_inputs
 
 LAYERS, HEADS, SIZE, WORDS = 3, 2, 16, 50
 WIDTH = HEADS * SIZE
@@ -184,6 +187,25 @@ def test_a_dropped_decoder_is_freed_at_once():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "60"))))
+def test_a_random_graph_cut_anywhere_agrees_with_the_reference(seed, monkeypatch):
+    graph, rng, alternating = random_graph(seed), np.random.default_rng(seed), stages._alternating
+    monkeypatch.setattr(stages, "_LEAST_STAGES", 1)
+    monkeypatch.setattr(stages, "_light_sizes", lambda _, named: frozenset(named))
+    monkeypatch.setattr(
+        stages,
+        "_alternating",
+        lambda placed, _: alternating(placed, {x for x in placed if rng.random() < 0.5}),
+    )
+    monkeypatch.setattr(staged_run, "suppress", nullcontext)
+    with dfrt.compile(graph, ("cpu", "numpy")[seed % 3 == 0], poison=seed % 2 == 0) as model:
+        for batch in 2, 5, 1, 3:
+            inputs = random_inputs(graph, batch, seed)
+            outputs = model.run(inputs)
+            assert_close(outputs, reference(graph, inputs))
+            assert_owned(outputs, *inputs.values())
 
 
 def test_like_layers_on_known_values_keep_their_own_weights(backend):
