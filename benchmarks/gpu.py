@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: headline"
     )
-    parser.add_argument("--modes", nargs="+", choices=TORCH_MODES, default=TORCH_MODES[1:])
+    parser.add_argument("--modes", nargs="+", choices=TORCH_MODES, default=TORCH_MODES[1:2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="also time each case's first result")
     options = parser.parse_args()

@@ -41,7 +41,7 @@ def two_branches() -> dfrt.Graph:
 def compare_placements(name: str, source: Any, inputs: Arrays, profile: Path) -> dict[str, str]:
     models = {backend: dfrt.compile(source, backend) for backend in ("cpu", "cuda")}
     models["automatic"] = dfrt.compile(source, ["cuda", "cpu"], placement=dfrt.Placement(profile=profile))
-    seconds = interleave({key: partial(model.run, inputs) for key, model in models.items()}, 5, 0.04)
+    seconds = interleave({key: partial(model.run, inputs) for key, model in models.items()}, 15, 0.03)
     homes = Counter(operation.backend for operation in models["automatic"].engine.graph.operations)
     for model in models.values():
         model.close()

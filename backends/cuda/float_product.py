@@ -23,6 +23,8 @@ _SUMS_PER_THREAD = 64
 # Where tiles are few, blocks share the depth of each, until a multiprocessor has this many threads.
 _BUSY_THREADS = 384
 _SPLITS = (16, 8, 4, 2)
+# cuBLASLt is as quick on a deeper matrix product, and often sums it in parts, which rounds less.
+_DEEPEST_WHOLE_SUM = 256
 
 
 def products(product: Product) -> list[Candidate]:
@@ -35,7 +37,7 @@ def products(product: Product) -> list[Candidate]:
         and product.x[-1] % 4 == product.filters % 4 == 0
         and max(map(math.prod, (product.x, product.w, product.y))) < 1 << 30
     )
-    return [_with_tile(product, tile) for tile in TILES] if applies else []
+    return [candidate for tile in TILES for candidate in _with_tile(product, tile)] if applies else []
 
 
 def product_source(tile: tuple[int, int], activation: str) -> str:
@@ -43,7 +45,7 @@ def product_source(tile: tuple[int, int], activation: str) -> str:
     return kernel_source("tiles", "float_product", F="float", ACTIVATION=activation, **sizes)
 
 
-def _with_tile(product: Product, tile: tuple[int, int]) -> Candidate:
+def _with_tile(product: Product, tile: tuple[int, int]) -> list[Candidate]:
     across, threads = blocks_for(product.filters, tile[1]), math.prod(tile) // _SUMS_PER_THREAD
     tiles, depth = blocks_for(product.rows, tile[0]) * across, math.prod(product.w[1:])
     result_bytes = 4 * product.rows * product.filters
@@ -53,6 +55,8 @@ def _with_tile(product: Product, tile: tuple[int, int]) -> Candidate:
         MOST_WORKSPACE_BYTES // result_bytes,
     )
     splits = next((count for count in _SPLITS if count <= most_splits), 1)
+    if splits == 1 and product.is_matrix_product and depth > _DEEPEST_WHOLE_SUM:
+        return []
     done = product if splits == 1 else product.bare
     kernel = Kernel(
         product_source(tile, activation_expression(done.activation, "x")),
@@ -70,5 +74,5 @@ def _with_tile(product: Product, tile: tuple[int, int]) -> Candidate:
 
     name = f"float32 {tile[0]}x{tile[1]}/{splits}"
     if splits == 1:
-        return Candidate(name, launch)
-    return Candidate(name, in_turn(launch, finishing_pass(done, product, splits)), splits * result_bytes)
+        return [Candidate(name, launch)]
+    return [Candidate(name, in_turn(launch, finishing_pass(done, product, splits)), splits * result_bytes)]

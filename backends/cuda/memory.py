@@ -29,8 +29,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels count on this much from the start of any buffer.
 LEAST_ALIGNMENT = 16
 # One core copies several times more slowly than the bus, so a large array goes in chunks, on several.
+# More of them, or smaller chunks, lose more to the interpreter lock than they gain.
 _CHUNK_BYTES = 2 << 20
-_MOST_COPIERS = 8
+_MOST_COPIERS = 4
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 _OUT_OF_MEMORY = 2
 
