@@ -9,7 +9,6 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators import depthwise, narrow, winograd
 from dataflow_rt.backends.cpu.generators.launching import (
-    channels_last,
     has_adjacent_columns,
     is_matrix,
     row_count,
@@ -19,7 +18,7 @@ from dataflow_rt.backends.cpu.generators.matmul import ONE_GROUP, epilogue_tenso
 from dataflow_rt.backends.cpu.generators.padding import padded_lines
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant, pack_now
 from dataflow_rt.backends.cpu.generators.windows import window_of, window_table
-from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.site import Site, any_strides, channels_last
 from dataflow_rt.ops.windows import Window
 from dataflow_rt.scheduler.tensors import Tensor
 

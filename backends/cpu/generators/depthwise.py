@@ -9,12 +9,7 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators import narrow
 from dataflow_rt.backends.cpu.generators.functions import epilogue
-from dataflow_rt.backends.cpu.generators.launching import (
-    channels_last,
-    has_adjacent_columns,
-    launch,
-    row_stride,
-)
+from dataflow_rt.backends.cpu.generators.launching import has_adjacent_columns, launch, row_stride
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.padding import fill_with_zeros, padded_lines
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
@@ -27,7 +22,7 @@ from dataflow_rt.backends.cpu.native.layout import (
     RUN_PIXELS,
     run_positions,
 )
-from dataflow_rt.lowering.site import Site
+from dataflow_rt.lowering.site import Site, channels_last
 from dataflow_rt.ops.windows import Window
 from dataflow_rt.scheduler.tensors import Tensor
 

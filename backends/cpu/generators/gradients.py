@@ -14,7 +14,6 @@ from dataflow_rt.backends.cpu.generators import winograd
 from dataflow_rt.backends.cpu.generators.convolution import windowed_input
 from dataflow_rt.backends.cpu.generators.launching import (
     FLOAT32,
-    channels_last,
     has_adjacent_columns,
     is_matrix,
     launch,
@@ -31,7 +30,7 @@ from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import Spread
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.backend import KernelGenerator
-from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.site import Site, any_strides, channels_last
 from dataflow_rt.ops.convolution import window_between
 from dataflow_rt.ops.pooling import pool_window
 from dataflow_rt.ops.windows import Window

@@ -18,13 +18,13 @@ from dataflow_rt.backends.cpu.generators.integer_tables import (
     storage_table,
     unsigned_flip,
 )
-from dataflow_rt.backends.cpu.generators.launching import channels_last, ints, is_float32, launch, row_count
+from dataflow_rt.backends.cpu.generators.launching import ints, is_float32, launch, row_count
 from dataflow_rt.backends.cpu.generators.windows import window_of
 from dataflow_rt.backends.cpu.host import BYTE_LANES, LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import LAST_POSITION
 from dataflow_rt.ir.graph import Operation
-from dataflow_rt.lowering.site import Site
+from dataflow_rt.lowering.site import Site, channels_last
 from dataflow_rt.native.loader import Kernel
 from dataflow_rt.ops.fixed_point import Storage
 from dataflow_rt.ops.integer_arithmetic import bilinear_taps, is_byte

@@ -20,21 +20,14 @@ from dataflow_rt.backends.cpu.generators.integer_tables import (
     storage_table,
     unsigned_flip,
 )
-from dataflow_rt.backends.cpu.generators.launching import (
-    channels_last,
-    ints,
-    is_matrix,
-    launch,
-    row_count,
-    row_stride,
-)
+from dataflow_rt.backends.cpu.generators.launching import ints, is_matrix, launch, row_count, row_stride
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_of
 from dataflow_rt.backends.cpu.host import BYTE_LANES, HAS_VNNI, LANES, PANEL, SIGNED_DOT, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.layout import MOST_BYTE_TILE_ROWS, byte_tile_rows
 from dataflow_rt.ir.graph import Operation
 from dataflow_rt.lowering.packings import Packing
-from dataflow_rt.lowering.site import Site
+from dataflow_rt.lowering.site import Site, channels_last
 from dataflow_rt.ops.integer_arithmetic import is_byte
 from dataflow_rt.ops.windows import Window, resolve_window
 from dataflow_rt.scheduler.tensors import Tensor

@@ -54,10 +54,6 @@ def is_float32(operation: Operation) -> bool:
     return {operand.type.dtype for operand in (*operation.operands, *operation.outputs)} == {FLOAT32}
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
-
-
 def has_adjacent_columns(tensor: Tensor) -> bool:
     return tensor.shape[-1] == 1 or tensor.strides[-1] == 1
 

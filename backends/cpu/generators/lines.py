@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from dataflow_rt.backends.cpu.generators.launching import FLOAT32, channels_last, is_float32, launch
+from dataflow_rt.backends.cpu.generators.launching import FLOAT32, is_float32, launch
 from dataflow_rt.backends.cpu.generators.rows import axis_innermost
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.backends.cpu.native.elements import DTYPES
 from dataflow_rt.ir.graph import Operation
-from dataflow_rt.lowering.site import Site, any_strides
+from dataflow_rt.lowering.site import Site, any_strides, channels_last
 from dataflow_rt.ops.resize import CROP, resampling_steps
 from dataflow_rt.scheduler.tensors import Tensor
 

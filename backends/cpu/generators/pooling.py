@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from dataflow_rt.backends.cpu.generators.launching import (
-    channels_last,
     has_adjacent_columns,
     is_matrix,
     launch,
@@ -19,7 +18,7 @@ from dataflow_rt.backends.cpu.generators.launching import (
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_of, window_table
 from dataflow_rt.backends.cpu.host import LANES, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
-from dataflow_rt.lowering.site import ExtraScope, Site
+from dataflow_rt.lowering.site import ExtraScope, Site, channels_last
 from dataflow_rt.native.loader import Kernel
 from dataflow_rt.ops.pooling import window_counts
 from dataflow_rt.ops.windows import Window

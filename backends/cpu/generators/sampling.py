@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataflow_rt.backends.cpu.generators.launching import channels_last, is_float32, launch
+from dataflow_rt.backends.cpu.generators.launching import is_float32, launch
 from dataflow_rt.backends.cpu.kernels import load_kernel
 from dataflow_rt.ir.graph import Operation
-from dataflow_rt.lowering.site import Site
+from dataflow_rt.lowering.site import Site, channels_last
 
 
 def is_bilinear(operation: Operation) -> bool:

@@ -8,13 +8,13 @@ import numpy as np
 
 from dataflow_rt.backends.cpu.generators.blocking import Blocking
 from dataflow_rt.backends.cpu.generators.functions import epilogue
-from dataflow_rt.backends.cpu.generators.launching import channels_last, has_adjacent_columns, launch
+from dataflow_rt.backends.cpu.generators.launching import has_adjacent_columns, launch
 from dataflow_rt.backends.cpu.generators.matmul import epilogue_tensors
 from dataflow_rt.backends.cpu.generators.weights import Weights, pack_constant
 from dataflow_rt.backends.cpu.generators.windows import POINTER_BYTES, window_table
 from dataflow_rt.backends.cpu.host import CORE_CACHE_BYTES, LANES, PANEL, TILE_ROWS, round_up
 from dataflow_rt.backends.cpu.kernels import load_kernel
-from dataflow_rt.lowering.site import Site
+from dataflow_rt.lowering.site import Site, channels_last
 from dataflow_rt.ops.windows import Window
 
 # G, for the points 0, 1, -1, 2, -2 and infinity.
