@@ -3,7 +3,7 @@
     python -m benchmarks.gpu [SUITE...]
 
 Contestants get ready side by side, and are then timed one at a time, in rotating order. Weights are
-random, and the same for all. It needs the `cuda` and `bench` extras, nvidia-ml-py, and PyTorch for CUDA.
+random, and the same for all. It needs the `cuda` and `bench-all` extras, nvidia-ml-py, and PyTorch for CUDA.
 """
 
 import argparse
