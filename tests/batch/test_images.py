@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import dataflow_rt as dfrt
+from dataflow_rt.batch.encoders import resizing
 from dataflow_rt.batch.forward import Forward
 from dataflow_rt.servants import Servant
 from tests.batch.jobs import build, run, save_table
@@ -198,3 +199,16 @@ def test_many_lanes_that_feed_a_device_decode_in_other_processes(photos, out, mo
     assert [row for row, error in enumerate(columns["error"]) if error] == [5]
     assert [round(y[0]) for y in columns["y"] if y] == [index for index in range(24) if index != 5]
     assert servants and all(process.poll() is not None for process in servants)
+
+
+def test_an_image_too_large_to_resize_is_one_bad_row(photos, out, monkeypatch):
+    def refusing_wide_ones(image, *others, resize=resizing.resize):
+        if image.shape[1] > 9:
+            raise MemoryError("no room")
+        resize(image, *others)
+
+    monkeypatch.setattr(resizing, "resize", refusing_wide_ones)
+    for index, width in enumerate((9, 90, 9)):
+        Image.new("RGB", (width, 7)).save(photos / f"{index}.png")
+    errors = run(colours_model(), photos, out, **UNSCALED)["error"]
+    assert errors == [None, "1.png: cannot resize the image: MemoryError: no room", None]

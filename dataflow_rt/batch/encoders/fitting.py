@@ -70,7 +70,10 @@ class Fitting:
         except Exception as cause:  # Damaged files raise all kinds.
             raise InputError(f"cannot decode the image: {reason(cause)}") from cause
         pixels = np.frombuffer(words, np.int32).reshape(image.height, image.width)
-        resize(pixels, self._box(*image.size), self.interpolation, result)
+        try:
+            resize(pixels, self._box(*image.size), self.interpolation, result)
+        except MemoryError as cause:  # Any other failure, such as a full cache, is not the row's.
+            raise InputError(f"cannot resize the image: {reason(cause)}") from cause
 
     def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The middle of the image. Resizing only that gives the pixels of resizing all and then cropping."""
