@@ -11,7 +11,7 @@ from benchmarks.agreement import next_step
 from benchmarks.cpu import TOLERANCE, relative_error
 from benchmarks.feeds import Arrays
 from benchmarks.models import MODELS
-from benchmarks.peers import Run, onnxruntime_session
+from benchmarks.peers import PEERS, Run
 from dataflow_rt.options import usable_cores
 
 Rows = list[dict[str, object]]
@@ -61,14 +61,10 @@ def lengths(options: argparse.Namespace) -> Rows:
 def _turns(model: str, rounds: int) -> Iterator[tuple[str, Run]]:
     """Each runtime in rotating order, once more than `rounds`. Ours is opened anew, and so knows no shape."""
     path = MODELS[model].path()
-    session = onnxruntime_session(path, usable_cores())
-    names = [output.name for output in session.get_outputs()]
+    (theirs,) = PEERS["onnxruntime"](path, {}, 1, usable_cores())
     for turn in range(1 + rounds):
         with dfrt.compile(path) as ours:
-            runs: list[tuple[str, Run]] = [
-                ("ours", ours.run),
-                ("onnxruntime", lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))),
-            ]
+            runs: list[tuple[str, Run]] = [("ours", ours.run), ("onnxruntime", theirs)]
             yield from reversed(runs) if turn % 2 else runs
 
 

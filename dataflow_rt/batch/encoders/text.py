@@ -81,12 +81,13 @@ class TextEncoder(Encoder):
 
     def _tokenize_natively(self, texts: pa.Array) -> tuple[np.ndarray, Tokens]:
         """Some of the rows, and their tokens. The library gets the others."""
-        import pyarrow.compute as pc
-
         if self._pieces is None or not is_text(texts.type) or not _is_utf8(texts):
             return np.empty(0, np.intp), Tokens.of([], self._max_length)
+        import pyarrow.compute as pc
+
         given = texts.cast(pa.large_string()).drop_null()
-        done, tokens = self._pieces.encode(pc.binary_replace_slice(given, 0, 0, self._prefix))
+        given = pc.binary_replace_slice(given, 0, 0, self._prefix) if self._prefix else given
+        done, tokens = self._pieces.encode(given)
         return np.flatnonzero(numpy_values(texts.is_valid()))[done], tokens
 
     def _texts(self, rows: pa.RecordBatch, wanted: np.ndarray, encoded: Encoded) -> dict[int, Any]:

@@ -14,7 +14,7 @@ from dataflow_rt.native.loader import load
 
 
 def run_routine(name: str, *arguments: int | np.ndarray) -> None:
-    """`name` is "module.function" in this folder. Arrays must be contiguous, and of the annotated types."""
+    """`name` is "module.function" in this folder. An array, of the annotated type, goes as its address."""
     _function(name)(*[x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments])
 
 
